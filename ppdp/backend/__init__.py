@@ -1,0 +1,1 @@
+"""The only user of Fleet and of Paddle's private names."""

@@ -1,0 +1,1 @@
+"""The `ppdp` command: one small file for each subcommand."""

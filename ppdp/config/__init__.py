@@ -1,0 +1,30 @@
+"""Settings: their schema, and reading them from YAML and `section.key=value` overrides."""
+
+from ppdp.config.loading import build_config, dump_config, load_config, with_overrides
+from ppdp.config.schema import (
+    Config,
+    DataConfig,
+    DpoConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ParallelConfig,
+    PrivacyConfig,
+    TrainConfig,
+)
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "DpoConfig",
+    "LoraConfig",
+    "ModelConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "PrivacyConfig",
+    "TrainConfig",
+    "build_config",
+    "dump_config",
+    "load_config",
+    "with_overrides",
+]

@@ -1,0 +1,152 @@
+"""Every setting, with its type, range and default. docs/config.md explains them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _refuse_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number, not true or false")
+    return value
+
+
+def _whole_number(value: Any) -> Any:
+    """PyYAML reads `1e4` as text."""
+    try:
+        return float(value) if isinstance(value, str) and "e" in value.lower() else _refuse_bool(value)
+    except ValueError:
+        return _refuse_bool(value)
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class LoraConfig(Section):
+    rank: Count = 8
+    alpha: Positive = 16.0
+
+
+class ModelConfig(Section):
+    name_or_path: str
+    tokenizer: str | None = None
+    dropout: Fraction | None = None
+    lora: LoraConfig | None = None
+    sizes: dict[str, Count] = {}
+
+
+class DataConfig(Section):
+    train: str
+    validation: str | None = None
+    max_seq_len: Annotated[Count, Field(ge=2)] = 128
+    text_field: str = "text"
+    prompt_field: str = "prompt"
+    response_field: str = "response"
+    chosen_field: str = "chosen"
+    rejected_field: str = "rejected"
+    label_field: str = "label"
+    user_field: str = "user"
+    messages_field: str = "messages"
+    prompt_template: str | None = None
+    labels: list[str] | str | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    text_records: Literal["line", "paragraph", "file"] = "line"
+    max_validation_units: Count | None = None
+
+
+class ParallelConfig(Section):
+    dp_degree: Count | None = None
+    sharding_degree: Count = 1
+    mp_degree: Count = 1
+    pp_degree: Count = 1
+    sharding_stage: Annotated[Count, Field(le=3)] = 1
+    recompute: bool = False
+    offload: bool = False
+    threads: Count | None = None
+
+    @property
+    def data_ranks(self) -> int:
+        return (self.dp_degree or 1) * self.sharding_degree
+
+    @property
+    def processes(self) -> int:
+        return self.data_ranks * self.mp_degree * self.pp_degree
+
+
+class PrivacyConfig(Section):
+    enabled: bool = True
+    target_epsilon: Positive | None = None
+    noise_multiplier: NonNegative | None = None
+    delta: Annotated[Positive, Field(lt=1)] = 1e-5
+    max_grad_norm: Positive = 1.0
+    unit: Literal["record", "sequence", "user"] = "record"
+    max_records_per_user: Count = 4
+    units: Count | None = None
+    key_file: str | None = None
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> "PrivacyConfig":
+        if self.target_epsilon is not None and self.noise_multiplier is not None:
+            raise ValueError("target_epsilon and noise_multiplier are both set; keep one")
+        if self.enabled and self.target_epsilon is None and self.noise_multiplier is None:
+            raise ValueError("there is no budget; set privacy.target_epsilon (8 is common) or privacy.noise_multiplier")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: NonNegative = 2e-3
+    weight_decay: NonNegative = 0.0
+    beta1: Fraction = 0.9
+    beta2: Fraction = 0.999
+    epsilon: Positive = 1e-8
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Natural = 0
+    grad_clip: Positive | None = None
+
+
+class TrainConfig(Section):
+    batch_size: Count = 256
+    micro_batch_size: Count = 8
+    max_steps: Count | None = None
+    epochs: Positive | None = None
+    seed: Natural = 1234
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    output_dir: str = "out/run"
+    log_steps: Count = 1
+    log_private_metrics: bool = False
+    eval_steps: Natural = 50
+    save_steps: Natural = 50
+    keep_checkpoints: Count | None = None
+    resume_from: str | None = None
+    visualdl: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> "TrainConfig":
+        if self.max_steps is not None and self.epochs is not None:
+            raise ValueError("max_steps and epochs are both set; keep one")
+        return self
+
+
+class DpoConfig(Section):
+    beta: Positive = 0.1
+
+
+class Config(Section):
+    recipe: Literal["pretrain", "sft", "dpo", "classify"] = "pretrain"
+    model: ModelConfig
+    data: DataConfig
+    parallel: ParallelConfig = ParallelConfig()
+    privacy: PrivacyConfig
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    dpo: DpoConfig = DpoConfig()

@@ -1,0 +1,1 @@
+"""Joins the privacy mechanism to the parallel backend."""
