@@ -1,0 +1,129 @@
+"""manifest.json: what a checkpoint holds. A manifest that is read is untrusted input."""
+
+import hashlib
+import itertools
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from ppdp.checkpoint.files import jsonable, load_object
+from ppdp.placement import Box, whole_box
+
+FORMAT = "ppdp-checkpoint"
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_AXES = 5
+
+Size = Annotated[int, Field(strict=True, ge=0, lt=1 << 62)]
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}$")]
+"""A file of the checkpoint's own folder: no separator, and no leading dot."""
+
+
+class Unusable(Exception):
+    """Why a checkpoint cannot be loaded, starting with the name of the file at fault."""
+
+
+@dataclass(frozen=True)
+class RunState:
+    step: int
+    model: dict[str, Any]
+    settings: dict[str, Any]
+    schedule: dict[str, Any]
+    privacy: dict[str, Any]
+
+
+class FileEntry(BaseModel):
+    bytes: Size
+    sha256: str
+
+
+class SliceEntry(BaseModel):
+    file: FileName
+    box: tuple[tuple[Size, Size], ...]
+
+
+class TensorEntry(BaseModel):
+    shape: Annotated[tuple[Size, ...], Field(max_length=MAX_AXES)]
+    slices: list[SliceEntry]
+
+
+class Manifest(BaseModel):
+    state: RunState
+    files: dict[FileName, FileEntry]
+    tensors: dict[str, TensorEntry]
+
+    @model_validator(mode="after")
+    def _each_element_once(self) -> "Manifest":
+        if self.state.step < 0:
+            raise ValueError("its step is negative")
+        for name, tensor in self.tensors.items():
+            files = {part.file for part in tensor.slices}
+            if len(files) < len(tensor.slices) or not all(file in self.files for file in files):
+                raise ValueError(f"the slices of {name!r:.120} are not each in a listed file of their own")
+            if not tiles(tensor.shape, [part.box for part in tensor.slices]):
+                raise ValueError(f"the slices of {name!r:.120} do not hold each element exactly once")
+        return self
+
+
+def is_inside(box: Box, shape: tuple[int, ...]) -> bool:
+    return len(box) == len(shape) and all(0 <= a <= b <= size for (a, b), size in zip(box, shape, strict=True))
+
+
+def tiles(shape: tuple[int, ...], boxes: Sequence[Box]) -> bool:
+    """Whether each element lies in exactly one box, in time linear in the number of boxes.
+
+    Differencing a box's indicator along every axis leaves +1 or -1 at its corners, and loses nothing.
+    So the boxes add up to the whole exactly when their signed corners do.
+    """
+    if not all(is_inside(box, shape) for box in boxes):
+        return False
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, box in [(-1, whole_box(shape)), *((1, box) for box in boxes)]:
+        for ends in itertools.product((0, 1), repeat=len(shape)):
+            corners[tuple(axis[end] for axis, end in zip(box, ends, strict=True))] += weight * (-1) ** sum(ends)
+    return not any(corners.values())
+
+
+def checksum(content: dict[str, Any]) -> str:
+    """Of everything but the checksum itself, however the file is indented."""
+    rest = {key: value for key, value in content.items() if key != "sha256"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **jsonable(manifest.model_dump())}
+    content["sha256"] = checksum(content)
+    lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in content.items())
+    return f"{{\n{lines}\n}}\n".encode()
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ")
+    return f"{'.'.join(map(str, problem['loc']))!r:.120}: {reason}" if problem["loc"] else reason
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = load_object(folder / MANIFEST, MAX_MANIFEST_BYTES)
+    except ValueError as error:
+        raise Unusable(f"{MANIFEST} cannot be read ({error})") from None
+    version = content.get("format_version")
+    if content.get("format") != FORMAT or type(version) is not int or version < 1:
+        raise Unusable(f"{MANIFEST} is not that of a ppdp checkpoint")
+    if version > FORMAT_VERSION:
+        raise Unusable(
+            f"{MANIFEST} has format version {version}, newer than this ppdp's {FORMAT_VERSION}; upgrade ppdp to open it"
+        )
+    if content.get("sha256") != checksum(content):
+        raise Unusable(f"{MANIFEST} was altered (its checksum differs)")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise Unusable(f"{MANIFEST} is not valid ({first_problem(error)})") from None

@@ -1,0 +1,89 @@
+"""A run's folder: its lock, its private part, and files that are replaced whole."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ppdp.checkpoint import files
+from ppdp.checkpoint.load import list_checkpoints
+from ppdp.errors import CheckpointError
+
+LOCK_FILE = ".ppdp.lock"
+"""The first file of every run folder, so it also marks the folder as one."""
+_LITTER = {".DS_Store", ".gitignore", ".gitkeep", ".ipynb_checkpoints", "Thumbs.db", "desktop.ini", "lost+found"}
+
+
+class RunFolder:
+    """Nothing is made until it is needed, and nothing is ever written to a foreign folder."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    @property
+    def private(self) -> Path:
+        """Where all that the guarantee does not cover goes. Only its owner can enter it."""
+        self._claim()
+        folder = self.path / "private"
+        with files.writing(folder):
+            files.make_folder(folder, 0o700)
+            if folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+        return folder
+
+    def is_foreign(self) -> bool:
+        """Whether the path holds something other than a ppdp run."""
+        try:
+            names = {path.name for path in self.path.iterdir()} - _LITTER
+        except FileNotFoundError:
+            return False
+        except NotADirectoryError:
+            return True
+        except OSError as error:
+            raise CheckpointError(f"Cannot open {self.path}: {error.strerror}. Choose another folder.") from None
+        # A copied run may have lost its hidden files.
+        ours = LOCK_FILE in names or {"config.yaml", "privacy.json"} <= names or list_checkpoints(self.path)
+        return bool(names) and not ours
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keeps other runs out. The system releases the lock when its process dies, however it dies."""
+        self._claim()
+        with files.writing(self.path):
+            file = (self.path / LOCK_FILE).open("ab")
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"{self.path} is in use by another run. Wait for it, stop it, or choose a new train.output_dir."
+                ) from None
+            except OSError as error:
+                raise CheckpointError(
+                    f"Cannot lock {self.path}: {error.strerror}. Put train.output_dir on a file system with flock."
+                ) from None
+            yield
+
+    def write_text(self, relative: str | Path, text: str) -> None:
+        self._claim()
+        first, *rest = Path(relative).parts
+        target = self.private.joinpath(*rest) if first == "private" else self.path / relative
+        files.write_atomically(target, text.encode(errors="backslashreplace"))
+
+    def write_json(self, relative: str | Path, content: dict[str, Any]) -> None:
+        self.write_text(relative, files.json_text(content))
+
+    def read_json(self, relative: str | Path) -> dict[str, Any] | None:
+        """None if there is no such file. An infinity stays the string "inf"."""
+        return files.read_json(self.path / relative)
+
+    def _claim(self) -> None:
+        if os.path.lexists(self.path / LOCK_FILE):
+            return
+        if self.is_foreign():
+            raise CheckpointError(f"{self.path} is not empty and not a ppdp run. Choose a new train.output_dir.")
+        with files.writing(self.path):
+            files.make_folder(self.path)
+            (self.path / LOCK_FILE).touch()
