@@ -1,0 +1,102 @@
+"""The sizes and options of a model, in the same words for every family."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ppdp.errors import ModelError
+
+Family = Literal["gpt", "llama", "qwen2", "bert"]
+
+# Far above any published model. They keep a damaged config from exhausting memory.
+SIZE_LIMITS = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**18,
+    "num_layers": 2**11,
+    "num_heads": 2**10,
+    "num_kv_heads": 2**10,
+    "head_dim": 2**11,
+    "intermediate_size": 2**20,
+    "max_positions": 2**30,
+}
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """How rotary frequencies are lowered for a longer context. The last three fields are llama3's alone."""
+
+    kind: Literal["linear", "llama3"]
+    factor: float
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_positions: int = 8192
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    max_positions: int
+    activation: str = "gelu_tanh"
+    norm_epsilon: float = 1e-5
+    tied: bool = True
+    """Whether a language model's output projection is its word embedding."""
+    init_std: float = 0.02
+    embedding_dropout: float = 0.0
+    attention_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    classifier_dropout: float = 0.0
+    qkv_bias: bool = True
+    attention_output_bias: bool = True
+    mlp_bias: bool = True
+    token_types: int = 0
+    rope_theta: float = 10000.0
+    rope_scaling: RopeScaling | None = None
+    # The model never looks at these; they are carried over to exports.
+    bos_id: int | None = None
+    eos_ids: tuple[int, ...] = ()
+    pad_id: int | None = None
+
+    @property
+    def group_size(self) -> int:
+        """Query heads for each key-value head."""
+        return self.num_heads // self.num_kv_heads
+
+    @property
+    def attention_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
+
+
+def check_sizes(family: Family, architecture: Architecture, origin: str) -> None:
+    """Refuse sizes that do not fit together. `origin` says where the user can change them."""
+    a = architecture
+    for name, limit in SIZE_LIMITS.items():
+        if not 1 <= getattr(a, name) <= limit:
+            raise ModelError(f"{origin}: {name} is {getattr(a, name)}; it must be between 1 and {limit}.")
+    if a.num_heads % a.num_kv_heads:
+        raise ModelError(f"{origin}: num_heads ({a.num_heads}) must be a multiple of num_kv_heads ({a.num_kv_heads}).")
+    if family in ("llama", "qwen2"):
+        if a.head_dim % 2:
+            raise ModelError(f"{origin}: head_dim is {a.head_dim}; rotary positions need an even one.")
+    elif a.num_kv_heads != a.num_heads:
+        raise ModelError(f"{origin}: in {family} models num_kv_heads must equal num_heads ({a.num_heads}).")
+    elif a.attention_size != a.hidden_size:
+        raise ModelError(
+            f"{origin}: hidden_size ({a.hidden_size}) must be num_heads ({a.num_heads}) times head_dim ({a.head_dim})."
+        )
+
+
+def with_dropout(family: Family, architecture: Architecture, rate: float) -> Architecture:
+    """Replace every dropout rate that the family has."""
+    architecture = replace(architecture, attention_dropout=rate)
+    if family in ("gpt", "bert"):
+        architecture = replace(architecture, embedding_dropout=rate, hidden_dropout=rate)
+    return replace(architecture, classifier_dropout=rate) if family == "bert" else architecture

@@ -1,0 +1,55 @@
+"""Multi-head and grouped-query attention, for every family."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from ppdp.models.context import Context
+from ppdp.models.lora import block_linear, project
+from ppdp.models.ops import add_mask, merge_heads, split_heads
+from ppdp.models.spec import ModelSpec
+
+
+class Attention(nn.Layer):
+    """Takes its head count from the width of `qkv`'s output, so it also works on a tensor-parallel share."""
+
+    def __init__(self, spec: ModelSpec, site: str, rotary: Callable[[Tensor, Context], Tensor] | None = None) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.site, self.rotary, self.causal = site, rotary, spec.causal
+        self.group_size, self.head_dim, self.dropout_rate = a.group_size, a.head_dim, a.attention_dropout
+        self.qkv = block_linear(a.hidden_size, a.qkv_size, a.qkv_bias, spec.lora)
+        self.output = block_linear(a.attention_size, a.hidden_size, a.attention_output_bias, spec.lora)
+
+    def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
+        queries, keys, values = split_heads(project(self.qkv, hidden, ctx), self.group_size, self.head_dim)
+        if self.rotary is not None:
+            queries, keys = self.rotary(queries, ctx), self.rotary(keys, ctx)
+        if ctx.cache is not None:
+            keys, values = ctx.cache.extend(self.site, keys, values)
+        rows, heads, length, _ = queries.shape
+        _, kv_heads, seen, _ = keys.shape
+
+        # A group's queries are stacked along positions, so keys and values are never repeated.
+        stacked = (queries * self.head_dim**-0.5).reshape([rows, kv_heads, -1, self.head_dim])
+        scores = paddle.matmul(stacked, keys, transpose_y=True).reshape([rows, heads, length, seen])
+        mask = ctx.constant(("mask", length, seen, scores.dtype), lambda: self._mask(length, seen, scores.dtype, ctx))
+        if mask is not None:
+            scores = add_mask(scores, mask)
+        weights = ctx.drop(functional.softmax(scores), self.dropout_rate, f"{self.site}.weights", per_head=True)
+        mixed = paddle.matmul(weights.reshape([rows, kv_heads, -1, seen]), values).reshape(queries.shape)
+        return project(self.output, merge_heads(mixed), ctx)
+
+    def _mask(self, length: int, seen: int, dtype: paddle.dtype, ctx: Context) -> Tensor | None:
+        if self.causal:
+            hidden = np.arange(seen) > np.arange(seen - length, seen)[:, None]
+        elif ctx.lengths is not None:
+            hidden = np.arange(seen) >= np.reshape(ctx.lengths, (-1, 1, 1, 1))
+        else:
+            return None
+        if not hidden.any():
+            return None
+        return paddle.to_tensor(np.where(hidden, np.float32(-np.inf), np.float32(0))).astype(dtype)

@@ -1,0 +1,61 @@
+"""BERT: attention in both directions, LayerNorm after each branch, and a classification head."""
+
+import paddle
+from paddle import Tensor, nn
+
+from ppdp.models.attention import Attention
+from ppdp.models.context import Context
+from ppdp.models.layers import Mlp
+from ppdp.models.spec import ModelSpec
+from ppdp.models.transformer import Transformer
+
+
+class Embeddings(nn.Layer):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.dropout_rate = a.embedding_dropout
+        self.word = nn.Embedding(a.vocab_size, a.hidden_size)
+        self.position = nn.Embedding(a.max_positions, a.hidden_size)
+        self.token_type = nn.Embedding(a.token_types, a.hidden_size)
+        self.norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+
+    def forward(self, tokens: Tensor, ctx: Context) -> Tensor:
+        types = paddle.zeros_like(tokens) if ctx.token_types is None else paddle.to_tensor(ctx.token_types)
+        summed = self.word(tokens) + self.token_type(types) + self.position(ctx.position_ids(tokens))
+        return ctx.drop(self.norm(summed), self.dropout_rate, "embeddings")
+
+
+class Block(nn.Layer):
+    def __init__(self, spec: ModelSpec, site: str) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.site, self.dropout_rate = site, a.hidden_dropout
+        self.attention = Attention(spec, f"{site}.attention")
+        self.attention_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.mlp = Mlp(spec)
+        self.mlp_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+
+    def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
+        attended = ctx.drop(self.attention(hidden, ctx), self.dropout_rate, f"{self.site}.attention")
+        hidden = self.attention_norm(hidden + attended)
+        return self.mlp_norm(hidden + ctx.drop(self.mlp(hidden, ctx), self.dropout_rate, f"{self.site}.mlp"))
+
+
+class Head(nn.Layer):
+    """Classifies at every position it is given; BERT's own choice is the first."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.dropout_rate = a.classifier_dropout
+        self.pooler = nn.Linear(a.hidden_size, a.hidden_size)
+        self.classifier = nn.Linear(a.hidden_size, len(spec.labels or ()))
+
+    def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
+        return self.classifier(ctx.drop(paddle.tanh(self.pooler(hidden)), self.dropout_rate, "head"))
+
+
+def build(spec: ModelSpec) -> Transformer:
+    blocks = [Block(spec, f"blocks.{index}") for index in range(spec.architecture.num_layers)]
+    return Transformer(spec, Embeddings(spec), blocks, Head(spec))

@@ -1,0 +1,34 @@
+"""From a description to a model."""
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+
+from ppdp.errors import ModelError
+from ppdp.models.bert import model as bert
+from ppdp.models.gpt import model as gpt
+from ppdp.models.llama import model as llama
+from ppdp.models.spec import ModelSpec, is_trainable
+from ppdp.models.transformer import Transformer
+
+_BUILDERS = {"gpt": gpt.build, "llama": llama.build, "qwen2": llama.build, "bert": bert.build}
+
+
+def build_model(spec: ModelSpec) -> Transformer:
+    """The plain model. Its parameters take no memory until they are filled."""
+    with paddle.LazyGuard():
+        return _BUILDERS[spec.family](spec)
+
+
+def load_plain_model(spec: ModelSpec, read: Callable[[str], np.ndarray | None]) -> Transformer:
+    """The filled model on ordinary autograd, in the dtype that `read` gives. With LoRA the base is frozen."""
+    model = build_model(spec)
+    for name, parameter in model.named_parameters():
+        value = read(name)
+        if value is None or list(value.shape) != list(parameter.shape):
+            found = "none" if value is None else list(value.shape)
+            raise ModelError(f"The model needs weights of shape {parameter.shape} for {name}, but got {found}.")
+        parameter.get_tensor().set(np.ascontiguousarray(value), paddle.empty([0]).place)
+        parameter.stop_gradient = not is_trainable(spec, name)
+    return model

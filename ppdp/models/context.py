@@ -1,0 +1,59 @@
+"""What a forward pass needs besides the hidden state."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+Value = TypeVar("Value")
+
+
+class KeyValueCache:
+    """Each attention layer's keys and values, [rows, kv_heads, positions, head_dim], for the tokens seen so far."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._layers: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def extend(self, site: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if site in self._layers:
+            past_keys, past_values = self._layers[site]
+            keys, values = paddle.concat([past_keys, keys], axis=2), paddle.concat([past_values, values], axis=2)
+        self._layers[site] = keys, values
+        return keys, values
+
+
+@dataclass(eq=False)
+class Context:
+    """One micro-batch's settings. Rows are padded on the right."""
+
+    lengths: np.ndarray | None = None
+    """Each row's real length. Causal models do without it, since no position looks to its right."""
+    dropout: Callable[[Tensor, float, str, bool], Tensor] | None = None
+    """Called as (x, rate, site, per_head). None means no dropout; there is no training flag."""
+    adapters: bool = True
+    token_types: np.ndarray | Tensor | None = None
+    cache: KeyValueCache | None = None
+    _constants: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def offset(self) -> int:
+        """The position of the first token given."""
+        return self.cache.length if self.cache else 0
+
+    def drop(self, x: Tensor, rate: float, site: str, per_head: bool = False) -> Tensor:
+        return self.dropout(x, rate, site, per_head) if self.dropout is not None and rate > 0 else x
+
+    def constant(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """A mask or table that is made once and used by every block."""
+        if key not in self._constants:
+            self._constants[key] = make()
+        return self._constants[key]
+
+    def position_ids(self, tokens: Tensor) -> Tensor:
+        """[rows, T] and not [1, T], so that each row has its own gradient."""
+        rows, length = tokens.shape
+        return paddle.to_tensor(np.tile(np.arange(self.offset, self.offset + length, dtype=np.int64), (rows, 1)))

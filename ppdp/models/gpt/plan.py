@@ -1,0 +1,22 @@
+"""GPT's layers, and how tensor parallelism splits them."""
+
+from ppdp.models.architecture import Architecture
+from ppdp.models.plan import LayerPlan, ModelPlan
+
+
+def model_plan(a: Architecture, classes: int | None) -> ModelPlan:
+    norm = LayerPlan("norm", (a.hidden_size,), bias=True)
+    words = LayerPlan("table", (a.vocab_size, a.hidden_size), split="vocab")
+    output = {"score": LayerPlan("linear", (a.hidden_size, classes))} if classes else {"output": words}
+    return ModelPlan(
+        embeddings={"word": words, "position": LayerPlan("table", (a.max_positions, a.hidden_size))},
+        block={
+            "attention_norm": norm,
+            "attention.qkv": LayerPlan("linear", (a.hidden_size, a.qkv_size), a.qkv_bias, "column"),
+            "attention.output": LayerPlan("linear", (a.attention_size, a.hidden_size), a.attention_output_bias, "row"),
+            "mlp_norm": norm,
+            "mlp.expand": LayerPlan("linear", (a.hidden_size, a.intermediate_size), a.mlp_bias, "column"),
+            "mlp.output": LayerPlan("linear", (a.intermediate_size, a.hidden_size), a.mlp_bias, "row"),
+        },
+        head={"norm": norm, **output},
+    )

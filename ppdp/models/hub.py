@@ -1,0 +1,48 @@
+"""Find a model's folder: on disk, or on the Hugging Face hub."""
+
+import re
+from difflib import get_close_matches
+from pathlib import Path
+
+from ppdp.errors import ModelError
+from ppdp.models.presets import PRESETS
+
+_SMALL_FILES = [
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "privacy.json",
+]
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+
+
+def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:
+    """The local folder of that name, or else the hub model's, with only the files that ppdp reads."""
+    name, path = str(name_or_path), Path(name_or_path).expanduser()
+    try:
+        if name and path.is_dir():
+            return path
+        if path.is_file():
+            raise ModelError(f"{name} is a file; give the folder that holds the model.")
+    except OSError as error:
+        raise ModelError(f"{name} cannot be opened ({error.strerror}); check the path.") from error
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise ModelError(f"The folder {name} does not exist; check the path.")
+    if "/" not in name and (near := get_close_matches(name.lower(), PRESETS, n=1, cutoff=0.8)):
+        raise ModelError(f"{name} is no folder and no preset. Did you mean {near[0]}? Hub names are owner/model.")
+
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else [])))
+    except Exception as error:  # The hub raises its own errors and those of whichever HTTP client it uses.
+        raise ModelError(
+            f"{name} is no folder or preset, and the Hugging Face hub did not supply it ({type(error).__name__}). "
+            "Check the name and the network; a gated model needs HF_TOKEN."
+        ) from error

@@ -1,0 +1,81 @@
+"""The layers that the families share, other than attention."""
+
+from collections.abc import Callable
+from functools import partial
+
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+from ppdp.models.context import Context
+from ppdp.models.lora import block_linear, project
+from ppdp.models.spec import ModelSpec
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate=True),
+    "relu": functional.relu,
+    "silu": functional.silu,
+}
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in at least float32."""
+    return x if x.dtype in (paddle.float32, paddle.float64) else x.astype(paddle.float32)
+
+
+class RMSNorm(nn.Layer):
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__()
+        self.epsilon = epsilon
+        self.weight = self.create_parameter([size], default_initializer=nn.initializer.Constant(1.0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = widened(x)
+        scale = paddle.rsqrt((wide * wide).mean(axis=-1, keepdim=True) + self.epsilon)
+        return (wide * scale).astype(x.dtype) * self.weight
+
+
+class VocabProjection(nn.Layer):
+    """Logits from a [vocabulary, hidden] table, which is the word embedding's own when `weight` is given."""
+
+    def __init__(self, vocab_size: int, hidden_size: int, weight: Tensor | None = None) -> None:
+        super().__init__()
+        self.weight = self.create_parameter([vocab_size, hidden_size]) if weight is None else weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        return paddle.matmul(x, self.weight, transpose_y=True)
+
+
+class Mlp(nn.Layer):
+    def __init__(self, spec: ModelSpec, gated: bool = False) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.activation = ACTIVATIONS[a.activation]
+        self.gate = block_linear(a.hidden_size, a.intermediate_size, a.mlp_bias, spec.lora) if gated else None
+        self.expand = block_linear(a.hidden_size, a.intermediate_size, a.mlp_bias, spec.lora)
+        self.output = block_linear(a.intermediate_size, a.hidden_size, a.mlp_bias, spec.lora)
+
+    def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
+        inner = project(self.expand, hidden, ctx)
+        inner = (
+            self.activation(inner) if self.gate is None else self.activation(project(self.gate, hidden, ctx)) * inner
+        )
+        return project(self.output, inner, ctx)
+
+
+class DecoderHead(nn.Layer):
+    """The final norm, then logits over the vocabulary or, for a classifier, over the labels."""
+
+    def __init__(self, spec: ModelSpec, norm: nn.Layer, word_weight: Tensor) -> None:
+        super().__init__()
+        a = spec.architecture
+        self.classifies = bool(spec.labels)
+        self.norm = norm
+        if spec.labels:
+            self.score = nn.Linear(a.hidden_size, len(spec.labels), bias_attr=False)
+        else:
+            self.output = VocabProjection(a.vocab_size, a.hidden_size, word_weight if spec.tied else None)
+
+    def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
+        return (self.score if self.classifies else self.output)(self.norm(hidden))

@@ -1,0 +1,1 @@
+"""Llama, and Qwen2 as its variant."""

@@ -1,0 +1,122 @@
+"""Rearrangements done as row gathers, forward and backward: Paddle's CPU transpose and split are far slower.
+
+No backward here writes to its incoming gradient, which the engine may have captured.
+"""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+
+def _inverse(order: np.ndarray) -> np.ndarray:
+    inverse = np.empty_like(order)
+    inverse[order] = np.arange(order.size, dtype=order.dtype)
+    return inverse
+
+
+# A micro-batch uses one entry of each cache, in every block; the rest serve a pipeline's other micro-batches.
+@lru_cache(maxsize=16)
+def _split_orders(rows: int, length: int, kv_heads: int, group: int, device: str) -> tuple[Tensor, ...]:
+    slots = np.arange(rows * length * kv_heads * (group + 2), dtype=np.int32).reshape(rows, length, kv_heads, -1)
+    slots = slots.transpose(0, 2, 3, 1)
+    orders = [slots[:, :, :group].ravel(), slots[:, :, group].ravel(), slots[:, :, group + 1].ravel()]
+    return tuple(paddle.to_tensor(order) for order in (*orders, _inverse(np.concatenate(orders))))
+
+
+@lru_cache(maxsize=16)
+def _merge_orders(rows: int, heads: int, length: int, device: str) -> tuple[Tensor, Tensor]:
+    order = np.arange(rows * heads * length, dtype=np.int32).reshape(rows, heads, length).transpose(0, 2, 1).ravel()
+    return paddle.to_tensor(order), paddle.to_tensor(_inverse(order))
+
+
+@lru_cache(maxsize=32)
+def _swap_order(halves: int, device: str) -> Tensor:
+    return paddle.to_tensor(np.arange(halves, dtype=np.int32) ^ 1)
+
+
+class _SplitHeads(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, fused: Tensor, group: int, head_dim: int) -> tuple[Tensor, ...]:
+        rows, length, width = ctx.shape = fused.shape
+        *orders, ctx.inverse = _split_orders(rows, length, width // ((group + 2) * head_dim), group, str(fused.place))
+        flat = fused.reshape([-1, head_dim])
+        return tuple(paddle.gather(flat, order).reshape([rows, -1, length, head_dim]) for order in orders)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        flat = paddle.concat([gradient.reshape([-1, gradient.shape[-1]]) for gradient in gradients])
+        return paddle.gather(flat, ctx.inverse).reshape(ctx.shape)
+
+
+class _MergeHeads(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        rows, heads, length, head_dim = ctx.shape = x.shape
+        order, ctx.inverse = _merge_orders(rows, heads, length, str(x.place))
+        return paddle.gather(x.reshape([-1, head_dim]), order).reshape([rows, length, heads * head_dim])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return paddle.gather(gradient.reshape([-1, ctx.shape[-1]]), ctx.inverse).reshape(ctx.shape)
+
+
+def _swap_halves(x: Tensor) -> Tensor:
+    halves = x.reshape([-1, x.shape[-1] // 2])
+    return paddle.gather(halves, _swap_order(halves.shape[0], str(x.place))).reshape(x.shape)
+
+
+class _Rotate(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tables: dict[str, Tensor]) -> Tensor:
+        ctx.tables = tables
+        return x * tables["cos"] + _swap_halves(x) * tables["sin"]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * ctx.tables["cos"] - _swap_halves(gradient) * ctx.tables["sin"]
+
+
+class _AddConstant(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, constant: Tensor) -> Tensor:
+        return x + constant
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def split_heads(fused: Tensor, group: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries, keys and values as [rows, heads, T, head_dim].
+
+    `fused` is [rows, T, width], with columns ordered [kv_head, (`group` queries, key, value), head_dim].
+    """
+    return _SplitHeads.apply(fused, group, head_dim)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """[rows, heads, T, head_dim] to [rows, T, heads * head_dim]."""
+    return _MergeHeads.apply(x)
+
+
+def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Turn each pair (x[i], x[i + half]) of the last axis. The first half of `signed_sin` is negated."""
+    return _Rotate.apply(x, {"cos": cos, "sin": signed_sin})
+
+
+def add_mask(scores: Tensor, mask: Tensor) -> Tensor:
+    """`scores + mask`, whose backward neither copies nor forms a gradient for the mask."""
+    return _AddConstant.apply(scores, mask)
+
+
+def select_positions(hidden: Tensor, positions: np.ndarray) -> Tensor:
+    """[rows, K, H] from [rows, T, H], at each row's own `positions` [rows, K]. Positions may repeat."""
+    rows, length, width = hidden.shape
+    if positions.shape[1] == length and (positions == np.arange(length)).all():
+        return hidden
+    order = (positions + length * np.arange(rows)[:, None]).astype(np.int64).ravel()
+    return paddle.gather(hidden.reshape([-1, width]), paddle.to_tensor(order)).reshape([rows, -1, width])

@@ -1,0 +1,171 @@
+"""A model's description, and all that follows from it without building the model."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from ppdp.errors import ModelError
+from ppdp.models.architecture import Architecture, Family, RopeScaling
+from ppdp.models.bert import plan as bert
+from ppdp.models.gpt import plan as gpt
+from ppdp.models.llama import plan as llama
+from ppdp.models.plan import LayerPlan, Split
+
+_PLANS = {"gpt": gpt.model_plan, "llama": llama.model_plan, "qwen2": llama.model_plan, "bert": bert.model_plan}
+_CLASSIFICATION_HEAD = ("head.score.", "head.pooler.", "head.classifier.")
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+
+@dataclass(frozen=True)
+class Init:
+    """A new parameter's elements are Gaussian with this mean and deviation."""
+
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: Family
+    architecture: Architecture
+    labels: tuple[str, ...] | None = None
+    """A classifier's classes; None for a language model."""
+    lora: Lora | None = None
+
+    def __post_init__(self) -> None:
+        if self.family not in _PLANS:
+            raise ModelError(f"The model family {self.family!r} is unknown; ppdp has {', '.join(_PLANS)}.")
+        if self.family == "bert" and not self.labels:
+            raise ModelError(
+                "BERT reads in both directions, so it cannot predict the next token; ppdp uses it only to classify. "
+                "Set recipe: classify and data.labels, or choose a GPT or Llama model."
+            )
+        if self.labels is not None:
+            object.__setattr__(self, "labels", tuple(self.labels))
+
+    @property
+    def causal(self) -> bool:
+        return self.family != "bert"
+
+    @property
+    def tied(self) -> bool:
+        """Whether `head.output` exists and uses the word embedding."""
+        return self.architecture.tied and not self.labels
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "family": self.family,
+            "architecture": {**asdict(self.architecture), "eos_ids": list(self.architecture.eos_ids)},
+            "labels": list(self.labels) if self.labels else None,
+            "lora": asdict(self.lora) if self.lora else None,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "ModelSpec":
+        try:
+            fields = dict(data["architecture"])
+            fields["eos_ids"] = tuple(fields.get("eos_ids", ()))
+            if fields.get("rope_scaling"):
+                fields["rope_scaling"] = RopeScaling(**fields["rope_scaling"])
+            lora = Lora(**data["lora"]) if data["lora"] else None
+            return cls(data["family"], Architecture(**fields), data["labels"], lora)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"The saved model description cannot be read ({error}). If a newer ppdp wrote it, upgrade ppdp."
+            ) from error
+
+
+def _with_adapters(name: str, layer: LayerPlan, rank: int) -> dict[str, LayerPlan]:
+    """The adapter that touches the split axis is split as its base is; the other is replicated."""
+    inputs, outputs = layer.shape
+    return {
+        f"{name}.base": layer,
+        f"{name}.down": LayerPlan("linear", (inputs, rank), split="row" if layer.split == "row" else None),
+        f"{name}.up": LayerPlan("linear", (rank, outputs), split="column" if layer.split == "column" else None),
+    }
+
+
+@lru_cache(maxsize=8)
+def _layers(spec: ModelSpec) -> dict[str, LayerPlan]:
+    plan = _PLANS[spec.family](spec.architecture, len(spec.labels) if spec.labels else None)
+    block: dict[str, LayerPlan] = {}
+    for name, layer in plan.block.items():
+        block |= _with_adapters(name, layer, spec.lora.rank) if spec.lora and layer.kind == "linear" else {name: layer}
+    parts = {"embeddings": plan.embeddings}
+    parts |= {f"blocks.{index}": block for index in range(spec.architecture.num_layers)}
+    parts["head"] = plan.head
+    return {f"{part}.{name}": layer for part, layers in parts.items() for name, layer in layers.items()}
+
+
+def layer_of(spec: ModelSpec, name: str) -> LayerPlan:
+    """The layer that holds the named parameter."""
+    return _layers(spec)[name.rpartition(".")[0]]
+
+
+def parameter_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """Every parameter in the model's order; a tied weight once, under the embedding's name."""
+    shapes = {}
+    for name, layer in _layers(spec).items():
+        if name == "head.output" and spec.tied:
+            continue
+        shapes[f"{name}.weight"] = layer.shape
+        if layer.bias:
+            shapes[f"{name}.bias"] = layer.shape[-1:]
+    return shapes
+
+
+def split_plan(spec: ModelSpec) -> dict[str, Split]:
+    """The sublayers that tensor parallelism splits. All others are replicated."""
+    return {name: layer.split for name, layer in _layers(spec).items() if layer.split}
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((".down.weight", ".up.weight"))
+
+
+def is_trainable(spec: ModelSpec, name: str) -> bool:
+    return spec.lora is None or is_adapter(name) or name.startswith(_CLASSIFICATION_HEAD)
+
+
+def initial_value(spec: ModelSpec, name: str) -> Init:
+    layer = layer_of(spec, name)
+    if name.endswith((".bias", ".up.weight")):
+        return Init(0.0, 0.0)
+    if layer.kind == "norm":
+        return Init(1.0, 0.0)
+    if is_adapter(name):
+        return Init(0.0, layer.shape[0] ** -0.5)
+    if spec.family == "gpt" and layer.split == "row":
+        # GPT-2's rule: the layers that write to the residual stream share one unit of variance.
+        return Init(0.0, spec.architecture.init_std * (2 * spec.architecture.num_layers) ** -0.5)
+    return Init(0.0, spec.architecture.init_std)
+
+
+def shrunken(spec: ModelSpec, *, num_layers: int, mp_degree: int) -> ModelSpec:
+    """The same family and options at tiny sizes that `mp_degree` splits, with a prime vocabulary."""
+    kv_heads = max(mp_degree, 2)
+    heads = kv_heads * min(spec.architecture.group_size, 2)
+    architecture = replace(
+        spec.architecture,
+        vocab_size=257,
+        hidden_size=heads * 8,
+        num_layers=num_layers,
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=8,
+        intermediate_size=heads * 16,
+        max_positions=min(spec.architecture.max_positions, 256),
+        bos_id=None,
+        eos_ids=(),
+        pad_id=None,
+    )
+    return replace(spec, architecture=architecture)
