@@ -29,6 +29,6 @@ def load_plain_model(spec: ModelSpec, read: Callable[[str], np.ndarray | None]) 
         if value is None or list(value.shape) != list(parameter.shape):
             found = "none" if value is None else list(value.shape)
             raise ModelError(f"The model needs weights of shape {parameter.shape} for {name}, but got {found}.")
-        parameter.get_tensor().set(np.ascontiguousarray(value), paddle.empty([0]).place)
+        parameter.data = paddle.to_tensor(np.ascontiguousarray(value))
         parameter.stop_gradient = not is_trainable(spec, name)
     return model
