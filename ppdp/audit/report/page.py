@@ -1,0 +1,93 @@
+"""Fills the template from a run's shareable files. Nothing here opens private/."""
+
+import math
+from pathlib import Path
+
+import jinja2
+
+from ppdp.audit.report import charts
+from ppdp.audit.report.evidence import Audit, Verification, read_evidence
+from ppdp.checkpoint.files import write_atomically
+from ppdp.checkpoint.spent import Spent, parse_spent, round_up
+from ppdp.config import load_config
+from ppdp.errors import CheckpointError
+from ppdp.training.metrics import read_metrics
+from ppdp.training.run_folder import RunFolder
+
+WEAK_EPSILON = 10
+"""Past this, the bound on how much likelier a conclusion gets is over 22,000 times."""
+
+
+def _concerns(spent: Spent, verification: Verification | None, audit: Audit | None) -> list[str]:
+    """What a reviewer must see before trusting the headline."""
+    concerns = []
+    if verification and not verification.all_passed:
+        concerns.append("Verification failed. Do not rely on the guarantee until it passes on this layout.")
+    if audit and audit.refutes_claim:
+        concerns.append("The audit found more leakage than its claimed ε allows. Do not rely on the guarantee.")
+    if any(not earlier.guaranteed for earlier in spent.ancestors()):
+        concerns.append("Training started from a model with no guarantee. The data behind that model is unprotected.")
+    if spent.guaranteed and (spent.epsilon or 0) > WEAK_EPSILON:
+        concerns.append(f"ε is above {WEAK_EPSILON}, so the formal guarantee is weak.")
+    if spent.guaranteed and (spent.delta or 0) * (spent.units or 0) >= 1:
+        concerns.append("δ is not below 1 / units, so the guarantee would allow a few units to be published outright.")
+    return concerns
+
+
+def _factor(epsilon: float) -> str:
+    """e to the epsilon, rounded up."""
+    if epsilon > 13:
+        return f"10^{math.ceil(epsilon / math.log(10)):g}"
+    factor = math.exp(epsilon)
+    return round_up(factor) if factor < 100 else f"{math.ceil(factor):,}"
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "not recorded"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def render_report(path: str | Path) -> str:
+    run = RunFolder(path)
+    privacy = run.read_json("privacy.json")
+    if privacy is None or not (run.path / "config.yaml").is_file():
+        missing = "privacy.json" if privacy is None else "config.yaml"
+        raise CheckpointError(
+            f"There is no {missing} in {run.path}. Give the train.output_dir of a run that has begun."
+        )
+    spent = parse_spent(privacy, run.path / "privacy.json")
+    verification = read_evidence(run, "verify.json", Verification)
+    audit = read_evidence(run, "audit.json", Audit)
+    rows = read_metrics(run.path / "metrics.jsonl")
+    if not spent.guaranteed:
+        rows = [row | {"epsilon": None} for row in rows]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ppdp.audit.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bound": lambda value: round_up(value).replace("inf", "∞"),
+        "factor": _factor,
+        "figure": _figure,
+        "percent": lambda share: f"{100 * share:.3g}%",
+    }
+    return environment.get_template("report.html.jinja").render(
+        name=run.path.resolve().name,
+        config=load_config(run.path / "config.yaml"),
+        spent=spent,
+        concerns=_concerns(spent, verification, audit),
+        charts=charts.make_charts(rows),
+        frame=charts,
+        verification=verification,
+        audit=audit,
+    )
+
+
+def write_report(run: str | Path) -> Path:
+    target = Path(run).expanduser() / "report.html"
+    write_atomically(target, render_report(run).encode(errors="replace"))
+    return target

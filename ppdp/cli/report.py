@@ -1,0 +1,13 @@
+"""Write RUN/report.html: the guarantee in plain words, plots, and verify and audit results."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_folder", metavar="RUN", help="a run's train.output_dir")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ppdp.audit.report import write_report
+
+    print(f"Wrote {write_report(args.run_folder)}")

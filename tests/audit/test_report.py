@@ -1,0 +1,166 @@
+import json
+import math
+import re
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppdp.audit.report import charts, render_report, write_report
+from ppdp.config import build_config, dump_config
+from ppdp.errors import CheckpointError
+
+PRIVACY = {
+    "enabled": True, "epsilon": 2.99812, "epsilon_including_lost_steps": 2.99812, "delta": 1e-5,
+    "noise_multiplier": 0.91, "sample_rate": 0.0256, "steps": 200, "planned_steps": 200, "max_grad_norm": 1.0,
+    "unit": "record", "units": 10000, "accountant": "pld", "key_file_used": False, "earlier": [],
+}  # fmt: skip
+CHECK = {"name": "Update matches the per-example loop", "passed": True, "detail": "largest relative error 3.1e-07"}
+VERIFY = {"passed": True, "layout": "mp 2 x pp 2", "device": "cpu", "checks": [CHECK]}
+LEAK = {
+    "exposure_bits": 1.3, "max_exposure_bits": 10, "extraction_rate": 0, "inference_accuracy": 0.125,
+    "inference_chance": 0.1, "membership_auc": 0.52,
+}  # fmt: skip
+AUDIT = {
+    "epsilon": 3.0, "delta": 1e-5, "epsilon_lower_bound": 0.71, "confidence": 0.95, "canaries": 1000, "guesses": 100,
+    "correct": 75, "layout": "mp 2 x pp 2", "data": "made-up",
+    "leakage": {"private": LEAK, "non_private": LEAK | {"extraction_rate": 0.85, "membership_auc": 0.99}},
+}  # fmt: skip
+
+
+def make_run(folder, *overrides, privacy=None, rows=None, **evidence):
+    settings = {"model": {"name_or_path": "gpt-tiny"}, "data": {"train": "a.jsonl"}, "privacy": {"target_epsilon": 3}}
+    folder.mkdir(exist_ok=True)
+    (folder / "config.yaml").write_text(dump_config(build_config(settings, overrides)))
+    for name, content in {"privacy": PRIVACY | (privacy or {}), **evidence}.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    if rows is None:
+        rows = [{"step": step, "epsilon": step / 100, "eval_loss": 5 - step / 100} for step in (0, 100, 200)]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder
+
+
+class Page(HTMLParser):
+    def __init__(self, run):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(render_report(run))
+        self.text = " ".join(self.text.split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_page_states_the_guarantee_and_the_evidence(tmp_path):
+    text = Page(make_run(tmp_path, "parallel.mp_degree=2", "parallel.pp_degree=3", verify=VERIFY, audit=AUDIT)).text
+    for expected in [
+        "Epsilon (ε)2.999", "removing one record", "20.05 times", "Not covered", "Processes6", "Verification Passed",
+        CHECK["detail"], "Within the claim", "at least0.71", "75 of 100", "0%85%", "0.520.99",
+    ]:  # fmt: skip
+        assert expected in text
+    assert "Do not rely" not in text and "No privacy guarantee" not in text
+
+
+@pytest.mark.parametrize(
+    ("privacy", "cause"),
+    [
+        (dict.fromkeys(["delta", "noise_multiplier", "epsilon"]) | {"enabled": False}, "privacy turned off"),
+        ({"enabled": False}, "privacy turned off"),
+        ({"noise_multiplier": 0, "epsilon": "inf"}, "no noise"),
+        ({"epsilon": "inf"}, "no finite ε"),
+    ],
+)
+def test_no_guarantee_is_said_loudly(tmp_path, privacy, cause):
+    text = Page(make_run(tmp_path, privacy=privacy)).text
+    assert "No privacy guarantee" in text and cause in text
+    assert "Adding or removing" not in text and "Privacy spent" not in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"privacy": {"unit": "user"}}, "all of one user's records"),
+        ({"privacy": {"unit": "sequence"}}, "one window of up to 128 tokens"),
+        ({"privacy": {"epsilon_including_lost_steps": 3.25}}, "ε is 3.25"),
+        ({"privacy": {"key_file_used": True}}, "stay secret"),
+        ({"privacy": {"steps": 50}}, "50 of 200 planned"),
+        ({"privacy": {"epsilon": 1e6}}, "guarantee is weak"),
+        ({"privacy": {"delta": 1e-3}}, "published outright"),
+        ({"privacy": {"earlier": [PRIVACY | {"epsilon": 1.5}]}}, "epsilon 1.5 at delta 1e-05 for each record"),
+        ({"privacy": {"earlier": [PRIVACY | {"earlier": [{"epsilon": "inf"}]}]}}, "a model with no guarantee"),
+        ({"verify": VERIFY | {"checks": [CHECK | {"passed": False}]}}, "Verification failed"),
+        ({"audit": AUDIT | {"epsilon_lower_bound": 3.1}}, "more leakage than"),
+        ({"audit": AUDIT | {"epsilon": "inf", "leakage": None}}, "No claim to test"),
+        ({"rows": []}, "No metrics"),
+        ({"rows": [{"step": 0, "eval_loss": 1}, {"step": 1, "eval_loss": "nan"}]}, "Not drawn: 1"),
+        ({"rows": [{"step": 0, "eval_reward_chosen": 0, "eval_reward_margin": 0}]}, "DPO rewards"),
+    ],
+)
+def test_what_qualifies_the_guarantee_is_shown_only_when_it_applies(tmp_path, changes, expected):
+    assert expected not in Page(make_run(tmp_path / "plain")).text
+    assert expected in Page(make_run(tmp_path / "changed", **changes)).text
+
+
+def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
+    text = "<img src=x onerror=alert(1)>\"'{{7*7}}&amp;模型"
+    run = make_run(
+        tmp_path / text,
+        f"model.name_or_path={text}",
+        privacy={"unit": text, "accountant": text, "earlier": [PRIVACY | {"unit": text}]},
+        verify=VERIFY | {"layout": text, "device": text, "checks": [CHECK | {"name": text, "detail": text}]},
+        audit=AUDIT | {"layout": text, "data": text},
+    )
+    page = Page(run)
+    assert page.text.count(text) == 14
+    assert not {"img", "script", "link", "iframe"} & set(page.tags) and not {"src", "href"} & page.attributes
+    assert not re.search(r"url\(|@import|https?:", write_report(run).read_text(encoding="utf-8"))
+
+
+def test_nothing_private_reaches_the_page(tmp_path):
+    run = make_run(tmp_path, "privacy.key_file=secret.key", rows=[{"step": 1, "epsilon": 1, "loss": 7.654}])
+    page = render_report(run)
+    make_run(run / "private", rows=[{"step": 1, "eval_loss": 7.654}], verify=VERIFY)
+    assert render_report(run) == page
+    assert "7.654" not in page and "secret.key" not in page and "a.jsonl" not in page
+
+
+@pytest.mark.parametrize("name", ["privacy.json", "verify.json", "audit.json"])
+@pytest.mark.parametrize("content", ["{", "[]", '{"epsilon": "nan"}', "[" * 100_000], ids=range(4))
+def test_a_damaged_file_is_named_and_the_old_report_stays(tmp_path, name, content):
+    before = write_report(make_run(tmp_path)).read_bytes()
+    (tmp_path / name).write_text(content)
+    with pytest.raises(CheckpointError, match=name):
+        write_report(tmp_path)
+    assert (tmp_path / "report.html").read_bytes() == before
+
+
+def test_a_folder_that_is_no_run_is_refused_and_not_made(tmp_path):
+    with pytest.raises(CheckpointError, match=r"no privacy\.json"):
+        write_report(tmp_path / "absent")
+    assert not list(tmp_path.iterdir())
+
+
+def test_points_lie_where_the_axes_say():
+    (chart,) = charts.make_charts([{"step": step, "eval_loss": loss} for step, loss in [(0, 5), (40, 2), (100, 1)]])
+    x, y = ({label: place for place, label in ticks} for ticks in (chart.x_ticks, chart.y_ticks))
+    assert chart.lines[0].points == [(x["0"], y["5"]), (x["40"], y["2"]), (x["100"], y["1"])]
+    assert y["5"] < y["1"]
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=8))
+def test_any_values_stay_inside_the_frame(values):
+    for chart in charts.make_charts([{"step": step, "eval_loss": value} for step, value in enumerate(values)]):
+        assert 2 <= len(chart.y_ticks) <= 7
+        for x, y in chart.lines[0].points:
+            assert charts.LEFT <= x <= charts.RIGHT and charts.TOP <= y <= charts.BOTTOM
+
+
+def test_a_long_run_is_thinned_without_losing_a_spike():
+    points = [(step, 50 if step == 12_345 else math.sin(step)) for step in range(30_000)]
+    thinned = charts.thin(points)
+    assert len(thinned) <= charts.MAX_POINTS + 2 and {points[0], points[12_345], points[-1]} <= set(thinned)
