@@ -1,0 +1,172 @@
+"""Dealing a sampled batch to data ranks and micro-batches.
+
+A unit's rows depend only on the unit and on its own draws. Its batch-mates decide no more than where it
+sits and how much padding it gets, and the padding is made of the unit's own tokens.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ppdp.data.store import RowEntry, TokenStore
+
+Choose = Callable[[int, int, int], int]
+"""`choose(unit, draw, n)`: the caller's secret uniform draw in `range(n)`; `draw` numbers the unit's draws."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """U units with the same number of rows each, unit-major and padded on the right."""
+
+    units: np.ndarray
+    """[U] int64; -1 in a filler micro-batch."""
+    tokens: np.ndarray
+    """[rows, T] int64."""
+    lengths: np.ndarray
+    """[rows] int64, at least 1."""
+    target_positions: np.ndarray
+    """[rows, K] int64: the hidden-state positions that are scored."""
+    targets: np.ndarray
+    """[rows, K] int64: the next token, or the label."""
+    target_mask: np.ndarray
+    """[rows, K] float32; 0 for padding and throughout a filler record."""
+    record_weights: np.ndarray
+    """[U, records] float32: 1/n for each of a unit's n real records, 0 for a filler record."""
+    token_count: int
+    """Tokens that are neither padding nor filler."""
+
+
+@dataclass(frozen=True)
+class _Pick:
+    """The windows that one unit gives in this step, record after record."""
+
+    unit: int
+    rows: list[RowEntry]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), max((row.length for row in self.rows), default=0)
+
+
+_FILLER = _Pick(-1, [])
+_EMPTY_ROW = RowEntry(offset=0, length=0, first_target=1, label=-1)
+
+
+class _MicroBatches(Sequence[MicroBatch]):
+    """Reads tokens only when indexed."""
+
+    def __init__(self, groups: list[list[_Pick]], collate: Callable[[list[_Pick]], MicroBatch]) -> None:
+        self._groups, self._collate = groups, collate
+
+    def __len__(self) -> int:
+        return len(self._groups)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _MicroBatches(self._groups[index], self._collate)
+        return self._collate(self._groups[index])
+
+
+@dataclass(frozen=True)
+class Batcher:
+    store: TokenStore
+    max_seq_len: int
+    max_records: int
+    micro_batch_size: int
+    classify_position: Literal["first", "last"] | None = None
+
+    def deal(
+        self, units: np.ndarray, choose: Choose | None, data_rank: int, data_ranks: int, *, even: bool = False
+    ) -> Sequence[MicroBatch]:
+        """This rank's micro-batches. Ranks that pass the same `units` and `choose` get each unit exactly once.
+
+        `choose=None` takes the first records and window. `even` adds fillers until all ranks have equally many.
+        """
+        picks = [self._pick(int(unit), choose) for unit in units]
+        shares = _balance(sorted(picks, key=lambda pick: (pick.shape, pick.unit), reverse=True), data_ranks)
+        share, size = shares[data_rank], self.micro_batch_size
+        # The one short micro-batch takes the longest units, whose lengths vary most.
+        groups = [share[max(0, stop - size) : stop] for stop in reversed(range(len(share), 0, -size))]
+        if even:
+            groups += [[_FILLER]] * (-(-max(map(len, shares)) // size) - len(groups))
+        return _MicroBatches(groups, self._collate)
+
+    def _pick(self, unit: int, choose: Choose | None) -> _Pick:
+        records = self.store.records(unit)
+        places: Sequence[int] = range(min(len(records), self.max_records))
+        if choose and len(records) > self.max_records:
+            places = _subset(len(records), self.max_records, unit, choose)
+        rows = [row for place in places for row in self.store.rows(records[place])]
+        for number, row in enumerate(rows):
+            if row.length > self.max_seq_len:
+                starts = row.length - self.max_seq_len + 1
+                start = choose(unit, self.max_records + number, starts) if choose and not self.classify_position else 0
+                rows[number] = RowEntry(row.offset + start, self.max_seq_len, row.first_target - start, row.label)
+        return _Pick(unit, rows)
+
+    def _collate(self, picks: list[_Pick]) -> MicroBatch:
+        per_record = self.store.rows_per_record
+        counts = np.array([len(pick.rows) // per_record for pick in picks])
+        records = max(1, int(counts.max()))
+        real_records = np.arange(records) < counts[:, None]
+        real_rows = np.repeat(real_records.ravel(), per_record)
+        rows: list[RowEntry] = []
+        for pick, count in zip(picks, counts, strict=True):
+            rows += pick.rows + (pick.rows[:per_record] or [_EMPTY_ROW] * per_record) * (records - int(count))
+        _, sizes, first_targets, labels = np.array(rows, np.int64).T
+        lengths = np.maximum(sizes, 1)
+        tokens = np.zeros((len(rows), lengths.max()), np.int64)
+        for padded, row in zip(tokens, rows, strict=True):
+            if row.length:
+                padded[: row.length] = self.store.tokens(row.offset, row.length)
+                padded[row.length :] = padded[0]
+        if self.classify_position:
+            positions = (lengths - 1 if self.classify_position == "last" else np.zeros_like(lengths))[:, None]
+            targets, scored = np.maximum(labels, 0)[:, None], ((labels >= 0) & (sizes > 0))[:, None]
+        else:
+            positions, targets, scored = _next_tokens(tokens, lengths, first_targets)
+        return MicroBatch(
+            units=np.array([pick.unit for pick in picks], np.int64),
+            tokens=tokens,
+            lengths=lengths,
+            target_positions=positions,
+            targets=targets,
+            target_mask=(scored & real_rows[:, None]).astype(np.float32),
+            record_weights=(real_records / np.maximum(counts, 1)[:, None]).astype(np.float32),
+            token_count=int(sizes[real_rows].sum()),
+        )
+
+
+def _next_tokens(
+    tokens: np.ndarray, lengths: np.ndarray, first_targets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions, the tokens that follow them, and which of these are not padding."""
+    first = np.maximum(first_targets, 1)
+    places = first[:, None] + np.arange(max(1, (lengths - first).max()))
+    scored = places < lengths[:, None]
+    places = np.minimum(places, lengths[:, None] - 1)
+    return np.maximum(places - 1, 0), np.take_along_axis(tokens, places, axis=1), scored
+
+
+def _subset(total: int, size: int, unit: int, choose: Choose) -> list[int]:
+    """A uniform subset of `range(total)` in `size` draws (Floyd's algorithm)."""
+    chosen: set[int] = set()
+    for draw, top in enumerate(range(total - size, total)):
+        place = int(choose(unit, draw, top + 1))
+        chosen.add(top if place in chosen else place)
+    return sorted(chosen)
+
+
+def _balance(picks: list[_Pick], ranks: int) -> list[list[_Pick]]:
+    """Give each unit, largest first, to the rank with the fewest tokens so far."""
+    shares: list[list[_Pick]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for pick in picks:
+        load, rank = loads[0]
+        shares[rank].append(pick)
+        rows, length = pick.shape
+        heapq.heapreplace(loads, (load + max(1, rows * length), rank))
+    return shares

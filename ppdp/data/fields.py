@@ -1,0 +1,104 @@
+"""What a reader is asked for, and the records that it gives."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from ppdp.data.limits import RecordError
+from ppdp.errors import DataError
+
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class RawRecord:
+    place: str
+    """Such as "notes.csv, line 7"."""
+    values: dict[str, Any]
+    """By role. A null value is left out."""
+
+
+@lru_cache(maxsize=1024)
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s_\-\ufeff\u200b]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Fields:
+    names: Mapping[str, str]
+    """Each role's name in the file."""
+    forms: tuple[tuple[str, ...], ...]
+    """A record needs every role of one form. The first is the usual one."""
+
+    def locate(self, names: Iterable[str]) -> dict[str, int]:
+        """Where each role stands among `names`. Case, spaces, hyphens and underscores count only to break a tie."""
+        names = list(names)
+        plain = [_plain_name(name) if len(name) < 1000 else name for name in names]
+        places = {}
+        for role, wanted in self.names.items():
+            key = _plain_name(wanted)
+            found = [place for place, name in enumerate(plain) if name == key]
+            if len(found) > 1:
+                found = [place for place in found if names[place] == wanted]
+                if len(found) != 1:
+                    raise RecordError(f"More than one field is named {wanted!r}. Rename the others.")
+            if found:
+                places[role] = found[0]
+        return places
+
+    def select(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        values = list(record.values())
+        found = {role: values[place] for role, place in self.locate(record).items() if values[place] is not None}
+        if not self.suffice(found):
+            raise RecordError(f"The record has no value for {self.missing(found)}")
+        return found
+
+    def suffice(self, roles: Iterable[str]) -> bool:
+        return any(map(set(roles).issuperset, self.forms))
+
+    def missing(self, roles: Iterable[str]) -> str:
+        """The rest of a sentence that names what is lacking. It quotes the settings, never the file."""
+        present = set(roles)
+        nearest = max(self.forms, key=lambda form: len(present.intersection(form)))
+        lacking = [role for role in nearest if role not in present]
+        names = " and ".join(repr(self.names[role]) for role in lacking)
+        settings = " and ".join(f"data.{role}_field" for role in lacking if role in _SETTABLE)
+        return f"{names}. Add it" + (f", or set {settings} to the name that the file uses." if settings else ".")
+
+
+_SETTABLE = ("text", "prompt", "response", "chosen", "rejected", "label", "user", "messages")
+
+
+def located(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `read`, adding the place to any fault that it finds in a record."""
+    try:
+        return read(*arguments)
+    except RecordError as error:
+        raise DataError(f"{place}: {error}") from None
+
+
+def as_text(value: Any, role: str) -> str:
+    """A number counts as its digits, since tools that save tables turn one into the other."""
+    if isinstance(value, str):
+        if not value.isascii() and SURROGATE.search(value):
+            raise RecordError(f"The {role} holds half of a Unicode surrogate pair, perhaps a cut emoji. Remove it.")
+        return value
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float) and value - value == 0:
+        return repr(value).removesuffix(".0")
+    kind = {list: "a list", dict: "an object", float: "not a finite number"}.get(type(value), "of another type")
+    raise RecordError(f"The {role} should be text, but is {kind}. Correct it, or choose another field.")
+
+
+def as_name(value: Any, role: str) -> str:
+    """A label or a user, without the differences that nobody sees or that a spreadsheet brings (7.0 for 7)."""
+    name = unicodedata.normalize("NFC", " ".join(as_text(value, role).split()))
+    if not name:
+        raise RecordError(f"The {role} is empty. Fill it in, or remove the record.")
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)

@@ -1,0 +1,182 @@
+"""What all recipes share: from a file to privacy units, and from token losses to a unit's loss."""
+
+import sqlite3
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ppdp.config import Config
+from ppdp.data.batching import Batcher, MicroBatch
+from ppdp.data.fields import Fields, as_name, located
+from ppdp.data.grouping import RecordIndex, record_index
+from ppdp.data.limits import RecordError
+from ppdp.data.readers import read_records
+from ppdp.data.store import Record, TokenStore, write_store
+from ppdp.data.tokenizer import Tokenizer
+from ppdp.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    from paddle import Tensor
+
+
+class Recipe(ABC):
+    labels: list[str] | None = None
+    needs_reference = False
+    statistic_names: tuple[str, ...] = ("units", "loss", "targets", "target_loss")
+
+    forms: ClassVar[tuple[tuple[str, ...], ...]]
+    """The sets of fields that make a record."""
+    optional_fields: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        if config.privacy.unit == "sequence" and config.recipe != "pretrain":
+            raise ConfigError(f"privacy.unit: sequence is for pretrain only. With {config.recipe}, use record or user.")
+        template = config.data.prompt_template
+        if template is not None and config.recipe not in ("sft", "dpo"):
+            raise ConfigError(f"data.prompt_template is for sft and dpo only. Remove it for {config.recipe}.")
+        if template is not None and "{prompt}" not in template:
+            raise ConfigError("data.prompt_template lacks {prompt}. Write that where the prompt should go.")
+
+    @abstractmethod
+    def encode(self, values: dict[str, Any], tokenizer: Tokenizer) -> tuple[Record, bool]:
+        """One record's rows, from nothing but its own fields, and whether they had to be shortened."""
+
+    def cut(self, record: Record, *, validation: bool) -> Iterable[Record]:
+        """The units that a record makes, unless users are the unit."""
+        return [record]
+
+    def encode_prompt(self, text: str, tokenizer: Tokenizer, *, chat: bool = False) -> list[int]:
+        """A prompt as training saw it."""
+        return tokenizer.encode_prompt(text if chat else self.wrap_prompt(text), chat=chat)
+
+    def wrap_prompt(self, text: str) -> str:
+        return (self.config.data.prompt_template or "{prompt}").replace("{prompt}", text)
+
+    def build_store(
+        self, path: str, tokenizer: Tokenizer, folder: Path, *, vocab_size: int, validation: bool
+    ) -> TokenStore:
+        """Tokenize `path` into the new `folder`. Validation data has no users, and may be cut short."""
+        warnings: list[str] = []
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with record_index(folder) as index:
+                units = self._units(str(path), tokenizer, vocab_size, validation, index, warnings)
+                limit = self.config.data.max_validation_units if validation else None
+                return write_store(folder, islice(units, limit), warnings)
+        except (OSError, sqlite3.OperationalError) as error:
+            raise DataError(
+                f"Cannot write the token store {folder} ({error}). Check that folder and its disk."
+            ) from None
+
+    def _units(
+        self,
+        path: str,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        validation: bool,
+        index: RecordIndex,
+        warnings: list[str],
+    ) -> Iterator[Iterable[Record]]:
+        by_user = self.config.privacy.unit == "user" and not validation
+        count = shortened = 0
+        for raw in read_records(path, self._fields(by_user), self.config.data):
+            user = index.user_id(located(raw.place, as_name, raw.values.pop("user"), "user")) if by_user else None
+            record, was_shortened = located(raw.place, self.encode, raw.values, tokenizer)
+            located(raw.place, _check_vocabulary, record, vocab_size)
+            shortened += was_shortened
+            if self.config.privacy.enabled and not validation:
+                index.note(raw.values, user)
+            if user is None:
+                for unit in self.cut(record, validation=validation):
+                    count += 1
+                    yield [unit]
+            else:
+                count += 1
+                index.hold(user, count, record)
+        if not count:
+            raise DataError(f"{path} has no records with anything to learn from. Check that it is the right file.")
+        yield from index.users()
+        warnings += index.warnings()
+        if shortened:
+            warnings.append(
+                f"{shortened:,} of {count:,} {'validation' if validation else 'training'} records were cut to "
+                f"{self.config.data.max_seq_len} tokens. Raise data.max_seq_len to keep more of them."
+            )
+
+    def _fields(self, by_user: bool) -> Fields:
+        forms = tuple((*form, "user") if by_user else form for form in self.forms)
+        roles = [*(role for form in forms for role in form), *self.optional_fields]
+        # Token ids come only from a tokenized corpus, never from a column of that name.
+        names = {role: getattr(self.config.data, f"{role}_field", role) for role in roles if role != "tokens"}
+        return Fields(names, forms)
+
+    def batcher(self, store: TokenStore, causal: bool) -> Batcher:
+        config = self.config
+        records = config.privacy.max_records_per_user if config.privacy.unit == "user" else 1
+        position: Any = None if self.labels is None else "last" if causal else "first"
+        return Batcher(store, config.data.max_seq_len, records, config.train.micro_batch_size, position)
+
+    def unit_losses(self, nll: "Tensor", batch: MicroBatch, reference: np.ndarray | None = None) -> "Tensor":
+        """[units] losses from the [rows, K] cross-entropies: the mean over records of the mean over targets."""
+        return (nll * like(nll, target_weights(batch))).reshape([len(batch.units), -1]).sum(axis=-1)
+
+    def statistics(
+        self, nll: np.ndarray, predicted: np.ndarray | None, batch: MicroBatch, reference: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """Sums that add over micro-batches and ranks."""
+        nll = np.where(batch.target_mask > 0, nll.astype(np.float64), 0)
+        return {
+            "units": float((batch.units >= 0).sum()),
+            "loss": float((nll * target_weights(batch)).sum()),
+            "targets": float(np.count_nonzero(batch.target_mask)),
+            "target_loss": float(nll.sum()),
+        }
+
+    def metrics(self, sums: dict[str, float]) -> dict[str, float]:
+        with np.errstate(over="ignore"):
+            perplexity = float(np.exp(mean(sums, "target_loss", "targets")))
+        return {"loss": mean(sums, "loss"), "perplexity": perplexity}
+
+
+def _check_vocabulary(record: Record, vocab_size: int) -> None:
+    for row in record:
+        if len(row.tokens) and not 0 <= row.tokens.min() <= row.tokens.max() < vocab_size:
+            raise RecordError(
+                f"A token is outside the model's vocabulary of {vocab_size:,}. Use the model's own tokenizer."
+            )
+
+
+def end_of_text(tokenizer: Tokenizer) -> int:
+    if tokenizer.eos_id is None:
+        raise ConfigError(
+            "This recipe needs an end-of-text token, and the tokenizer has none. Name one as eos_token in its "
+            "tokenizer_config.json, or use recipe: classify with a BERT model."
+        )
+    return tokenizer.eos_id
+
+
+def record_weights(batch: MicroBatch) -> np.ndarray:
+    """The batch's [units, records] weights, free of float32 rounding."""
+    real = batch.record_weights > 0
+    return real / np.maximum(real.sum(axis=1, keepdims=True), 1)
+
+
+def target_weights(batch: MicroBatch) -> np.ndarray:
+    """Each target's share of its unit's loss, for records of one row."""
+    mask = batch.target_mask.astype(np.float64)
+    return mask / np.maximum(mask.sum(axis=1, keepdims=True), 1) * record_weights(batch).reshape(-1, 1)
+
+
+def like(tensor: "Tensor", values: np.ndarray) -> "Tensor":
+    import paddle
+
+    return paddle.to_tensor(values, place=tensor.place).astype(tensor.dtype)
+
+
+def mean(sums: dict[str, float], name: str, count: str = "units") -> float:
+    return sums[name] / sums[count] if sums.get(count) else 0.0
