@@ -19,7 +19,7 @@ _SMALL_FILES = [
     "merges.txt",
     "privacy.json",
 ]
-_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
 
 
 def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:

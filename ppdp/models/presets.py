@@ -63,6 +63,8 @@ def preset(name: str, sizes: dict[str, int], tokenizer_vocab: int | None) -> tup
     }
     if tokenizer_vocab and base.vocab_size == _BYTE_VOCABULARY:
         derived["vocab_size"] = tokenizer_vocab
+    if tokenizer_vocab == _BYTE_VOCABULARY:
+        derived["eos_ids"] = (_BYTE_VOCABULARY - 1,)
     architecture = replace(base, **(derived | sizes))
     check_sizes(family, architecture, "model.sizes")
     return family, architecture

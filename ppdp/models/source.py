@@ -1,36 +1,99 @@
-"""Where a run's starting weights come from."""
+"""Where a run's starting weights come from: a preset, a folder or the hub."""
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from ppdp.config.schema import ModelConfig
+from ppdp.errors import ConfigError, ModelError
 from ppdp.models.architecture import with_dropout
-from ppdp.models.presets import preset
-from ppdp.models.spec import Lora, ModelSpec
-from ppdp.placement import Box
+from ppdp.models.config_file import ConfigFile, read_json
+from ppdp.models.formats import read_architecture
+from ppdp.models.hub import locate
+from ppdp.models.presets import is_preset, preset
+from ppdp.models.pretrained import PretrainedWeights
+from ppdp.models.spec import Lora, ModelSpec, layer_of
+from ppdp.placement import Box, whole_box
 
 
 @dataclass(frozen=True)
 class ModelSource:
     spec: ModelSpec
     folder: Path | None = None
+    weights: PretrainedWeights | None = field(default=None, repr=False)
 
     def read(self, name: str, box: Box | None = None) -> np.ndarray | None:
-        return None
+        """A float32 slice in the plain model's layout, or None where the parameter is new."""
+        shape = layer_of(self.spec, name).shape
+        weights = self._opened_weights()
+        box = box or whole_box(shape[-1:] if name.endswith(".bias") else shape)
+        return weights.read(name.replace(".base.", "."), box) if weights else None
 
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.spec.to_json(), sort_keys=True).encode()).hexdigest()
+        """Changes with the description or with any byte of the weights, which it reads in full."""
+        digest = hashlib.sha256(json.dumps(self.spec.to_json(), sort_keys=True).encode())
+        weights = self._opened_weights()
+        for path in weights.paths if weights else ():
+            with path.open("rb") as file:
+                while chunk := file.read(2**22):
+                    digest.update(chunk)
+        return digest.hexdigest()
+
+    def _opened_weights(self) -> PretrainedWeights | None:
+        if self.folder and not self.weights:
+            raise RuntimeError("This source was loaded with weights=False.")
+        return self.weights
+
+
+def _choose_labels(file: ConfigFile, wanted: tuple[str, ...] | None) -> tuple[tuple[str, ...] | None, list[int] | None]:
+    """The model's labels and, if the stored head is kept, the place among them of each stored label."""
+    stored = file.labels()
+    if stored is None:
+        return wanted, None
+    single_label = file.get("problem_type", "single_label_classification") == "single_label_classification"
+    if wanted is None or wanted == stored:
+        if single_label and len(stored) > 1:
+            return stored, list(range(len(stored)))
+        if wanted is None:
+            raise ModelError(
+                f"{file.origin} describes a regression or multi-label head, which ppdp does not implement. "
+                "Set recipe: classify and data.labels to train a new head."
+            )
+    places = {label: index for index, label in enumerate(wanted)}
+    if single_label and len(places) > 1 and sorted(stored) == sorted(places):
+        return wanted, [places[label] for label in stored]
+    return wanted, None
 
 
 def load_source(
     config: ModelConfig, labels: list[str] | None, *, tokenizer_vocab: int | None = None, weights: bool = True
 ) -> ModelSource:
-    family, architecture = preset(config.name_or_path, config.sizes, tokenizer_vocab)
+    """Describe the starting model and check its files' headers, or with `weights=False` only its config.
+
+    With `labels` the model is a classifier. A stored classifier stays one even without them.
+    """
+    name, classes = config.name_or_path, tuple(labels) if labels else None
+    folder = file = head_order = None
+    if is_preset(name):
+        family, architecture = preset(name, config.sizes, tokenizer_vocab)
+    else:
+        if config.sizes:
+            raise ConfigError(f"model.sizes applies only to presets, and {name} is not one; remove model.sizes.")
+        folder = locate(name, weights=weights)
+        file = ConfigFile(read_json(folder / "config.json"), str(folder / "config.json"))
+        family, architecture = read_architecture(file)
+        classes, head_order = _choose_labels(file, classes)
+    if tokenizer_vocab and tokenizer_vocab > architecture.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {tokenizer_vocab} tokens, but {name} has room for {architecture.vocab_size}. "
+            "Use the model's own tokenizer, or raise a preset's model.sizes.vocab_size."
+        )
     if config.dropout is not None:
         architecture = with_dropout(family, architecture, config.dropout)
-    lora = Lora(config.lora.rank, config.lora.alpha) if config.lora else None
-    return ModelSource(ModelSpec(family, architecture, tuple(labels) if labels else None, lora))
+    spec = ModelSpec(family, architecture, classes, Lora(config.lora.rank, config.lora.alpha) if config.lora else None)
+    if folder and file and weights:
+        return ModelSource(spec, folder, PretrainedWeights(folder, file, spec, head_order))
+    return ModelSource(spec, folder)
