@@ -40,7 +40,7 @@ class Checkpoint:
                 f"{name} has shape {self.shapes[name]} in {self.path}, which does not hold {box}. "
                 "Use a checkpoint of the same model."
             )
-        result = np.empty(box_shape(box), self._dtypes.get(name, np.float32))
+        result: np.ndarray = np.empty(box_shape(box), self._dtypes.get(name, np.float32))
         for part in self._tensors[name].slices:
             overlap = tuple((max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(box, part.box, strict=True))
             if any(start >= stop for start, stop in overlap):

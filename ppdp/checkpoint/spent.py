@@ -41,7 +41,8 @@ class Spent(BaseModel):
 
     def ancestors(self) -> list["Spent"]:
         """Each model that training started from, once, whether `earlier` lists it directly or inside another."""
-        nested = [older for parent in self.earlier for older in parent.ancestors() if older not in self.earlier]
+        listed = set(map(repr, self.earlier))
+        nested = [older for parent in self.earlier for older in parent.ancestors() if repr(older) not in listed]
         return [*nested, *self.earlier]
 
     def summary(self) -> str:

@@ -68,7 +68,10 @@ def _label(value: float) -> str:
     for size, suffix in ((1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e9:
             return f"{value / size:g}{suffix}"
-    return f"{value:g}".replace("e-0", "e-")
+    if 0 < abs(value) < 1e-3:
+        mantissa, exponent = f"{value:.5e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
+    return f"{value:g}"
 
 
 def _drawable(value: Any) -> bool:

@@ -1,0 +1,95 @@
+"""Opens a trained model wherever it is kept: a run, a checkpoint, a merged folder or the hub."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from ppdp.checkpoint.files import jsonable, read_json
+from ppdp.checkpoint.load import Checkpoint, find_checkpoint, open_checkpoint
+from ppdp.checkpoint.manifest import MANIFEST, first_problem
+from ppdp.checkpoint.spent import Spent, parse_spent
+from ppdp.config import ModelConfig
+from ppdp.data.tokenizer import Tokenizer, load_tokenizer
+from ppdp.errors import CheckpointError, ModelError
+from ppdp.models import ModelSpec, is_preset, load_source, parameter_shapes
+from ppdp.models.architecture import check_sizes
+from ppdp.placement import Box
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    spec: ModelSpec
+    read: Callable[..., np.ndarray]
+    """`read(name, box=None)`, in float32."""
+    tokenizer: Tokenizer
+    privacy: dict[str, Any] | None
+    """privacy.json's content; None for a model that ppdp did not train."""
+
+
+def open_model(path_or_name: str | Path) -> StoredModel:
+    name, path = str(path_or_name), Path(path_or_name).expanduser()
+    if _is_run_or_checkpoint(path):
+        return checkpoint_model(open_checkpoint(path))
+    if is_preset(name):
+        if not path.is_dir():
+            raise ModelError(f"{name} is a preset, with no trained weights. Give a run, a model folder or a hub name.")
+        name = str(path.absolute())
+    source = load_source(ModelConfig(name_or_path=name), None)
+    assert source.folder is not None
+
+    def read(parameter: str, box: Box | None = None) -> np.ndarray:
+        values = source.read(parameter, box)
+        if values is None:
+            raise ModelError(f"{name} has no weights for {parameter}. Train it first.")
+        return values
+
+    return StoredModel(source.spec, read, load_tokenizer(source.folder), read_json(source.folder / "privacy.json"))
+
+
+def checkpoint_model(checkpoint: Checkpoint) -> StoredModel:
+    def read(name: str, box: Box | None = None) -> np.ndarray:
+        return checkpoint.read(name, box).astype(np.float32, copy=False)
+
+    return StoredModel(_checked_spec(checkpoint), read, load_tokenizer(checkpoint.path), privacy_spent(checkpoint))
+
+
+def privacy_spent(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's privacy record, counting also the steps that its run began after saving it."""
+    privacy = checkpoint.state.privacy
+    records = [parse_spent(privacy, checkpoint.path / MANIFEST)]
+    # A link may lead into a run folder, or out of one.
+    for run in {checkpoint.path.absolute().parent, checkpoint.path.resolve().parent}:
+        if (content := read_json(run / "privacy.json")) is not None:
+            records.append(parse_spent(content, run / "privacy.json"))
+    return privacy | {"epsilon_including_lost_steps": jsonable(max(map(_all_steps_epsilon, records)))}
+
+
+def _all_steps_epsilon(spent: Spent) -> float:
+    return max(spent.epsilon or 0.0, spent.epsilon_including_lost_steps or 0.0) if spent.guaranteed else math.inf
+
+
+def _is_run_or_checkpoint(path: Path) -> bool:
+    try:
+        if not path.is_dir() or (path / "config.json").exists():
+            return False
+        return (path / "config.yaml").exists() or find_checkpoint(path) is not None
+    except OSError as error:
+        raise ModelError(f"{path} cannot be opened ({error.strerror}). Check the path.") from None
+
+
+def _checked_spec(checkpoint: Checkpoint) -> ModelSpec:
+    origin = checkpoint.path / MANIFEST
+    try:
+        spec = TypeAdapter(ModelSpec).validate_python(ModelSpec.from_json(checkpoint.state.model).to_json())
+    except ValidationError as error:
+        raise CheckpointError(f"{origin} is not valid ({first_problem(error)}). Restore it from a copy.") from None
+    check_sizes(spec.family, spec.architecture, str(origin))
+    for name, shape in parameter_shapes(spec).items():
+        if checkpoint.shapes.get(name) != shape:
+            raise CheckpointError(f"{origin} lists no {name} of shape {list(shape)}. Restore it from a copy.")
+    return spec

@@ -1,0 +1,62 @@
+"""Fills a new or empty folder so that it ends up complete, or as it was."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ppdp.checkpoint.files import make_folder, sync, writing
+from ppdp.errors import CheckpointError
+
+_DRAFT = ".ppdp-partial"
+_LOCK = ".lock"
+
+
+def require_unused(out: Path) -> None:
+    with writing(out):
+        if os.path.lexists(out) and (not out.is_dir() or {path.name for path in out.iterdir()} - {_DRAFT}):
+            raise CheckpointError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose a new one.")
+
+
+@contextmanager
+def new_folder(out: Path, last: str) -> Iterator[Path]:
+    """Yields a hidden folder whose files then become `out`'s. `last` names the file that readers look for first."""
+    require_unused(out)
+    with writing(out):
+        # An existing folder may be a mount point or a shell's working folder, so it is filled, not replaced.
+        in_place = out.exists()
+        hidden = out / _DRAFT if in_place else out.with_name(f".{out.name}{_DRAFT}")
+        make_folder(hidden)
+        with (hidden / _LOCK).open("ab") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(f"Another command is writing {out}. Wait for it, or choose a new one.") from None
+            draft = hidden / "files"
+            try:
+                shutil.rmtree(draft, ignore_errors=True)  # what a killed command left
+                draft.mkdir()
+                yield draft
+                for path in [*draft.iterdir(), draft]:
+                    sync(path)
+                require_unused(out)
+                if in_place:
+                    _move_files(draft, out, last)
+                else:
+                    draft.rename(out)
+                sync(out if in_place else out.parent)
+            finally:
+                shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _move_files(draft: Path, out: Path, last: str) -> None:
+    moved = []
+    try:
+        for path in sorted(draft.iterdir(), key=lambda path: path.name == last):
+            moved.append(path.rename(out / path.name))
+    except BaseException:
+        for path in moved:
+            path.unlink()
+        raise

@@ -1,0 +1,165 @@
+import errno
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from ppdp.checkpoint import merge as merging
+from ppdp.checkpoint.merge import merge
+from ppdp.checkpoint.model_files import open_model
+from ppdp.checkpoint.new_folder import new_folder
+from ppdp.errors import CheckpointError, ModelError, UserError
+from tests.checkpoint.models import PRIVACY, save_model
+from tests.checkpoint.saving import edit_manifest, snapshot
+from tests.models.helpers import reference_logits
+
+TEXT = "Héllo, 世界!\n  two"
+LORA = {"rank": 2, "alpha": 3}
+MODELS = {
+    "gpt": {},
+    "gpt-lora": {"lora": LORA},
+    "llama": {"preset": "llama-tiny"},
+    "qwen2-lora": {"preset": "qwen2-tiny", "lora": LORA},
+    "bert": {"preset": "bert-tiny", "labels": ["a", "b", "c"]},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("format", ["paddlenlp", "hf"])
+def test_the_real_libraries_and_ppdp_load_a_merged_folder_with_the_same_logits(tmp_path, model, format):
+    library = pytest.importorskip("transformers" if format == "hf" else "paddlenlp.transformers")
+    to_tensor = pytest.importorskip("torch").tensor if format == "hf" else paddle.to_tensor
+    spec, weights = save_model(tmp_path / "run", **MODELS[model])
+    out = tmp_path / "out"
+    merge(tmp_path / "run", out, format)
+
+    ids = library.AutoTokenizer.from_pretrained(str(out))(TEXT)["input_ids"]
+    assert ids == list(TEXT.encode())
+    auto = library.AutoModelForSequenceClassification if spec.labels else library.AutoModelForCausalLM
+    theirs = auto.from_pretrained(str(out))
+    theirs.eval()
+    expected = reference_logits(spec, weights.get, np.array([ids]))
+    results = [theirs(to_tensor([ids]), return_dict=True).logits.detach().numpy()]
+    for stored in map(open_model, [out, tmp_path / "run", tmp_path / "run/step_4"]):
+        assert stored.privacy == PRIVACY and stored.tokenizer.encode(TEXT) == ids
+        results.append(reference_logits(stored.spec, stored.read, np.array([ids])))
+    for result in results:
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+
+
+MEASURE = """
+import re, sys
+from pathlib import Path
+from ppdp.checkpoint.merge import merge
+
+def peak():
+    return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+before = peak()
+merge(*sys.argv[1:])
+assert "paddle" not in sys.modules
+print(peak() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_memory_follows_the_largest_tensor_and_not_the_model(tmp_path, pytestconfig):
+    _, weights = save_model(tmp_path / "run", sizes={"hidden_size": 512, "num_layers": 12})
+    largest, total = max(value.nbytes for value in weights.values()), sum(value.nbytes for value in weights.values())
+    assert total > 30 * largest
+    for format in ("paddlenlp", "hf"):
+        command = [sys.executable, "-c", MEASURE, tmp_path / "run", tmp_path / format, format]
+        growth = int(subprocess.check_output(command, cwd=pytestconfig.rootpath))
+        print(f"{format}: grew {growth >> 20} MiB; largest tensor {largest >> 20} MiB; model {total >> 20} MiB")
+        assert growth < 4 * largest + (12 << 20)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize("source", ["run", "run/step_4", "link"])
+@pytest.mark.parametrize(("of_the_run", "expected"), [(2.5, 2.5), (0.5, PRIVACY["epsilon"]), ("inf", "inf")])
+def test_lost_steps_are_never_reported_below_the_runs_figure(tmp_path, source, of_the_run, expected):
+    save_model(tmp_path / "run")
+    (tmp_path / "link").symlink_to(tmp_path / "run/step_4")
+    record = PRIVACY | {"epsilon": 0.5, "epsilon_including_lost_steps": of_the_run}
+    (tmp_path / "run/privacy.json").write_text(json.dumps(record))
+    returned = merge(tmp_path / source, tmp_path / "out")
+    written = json.loads((tmp_path / "out/privacy.json").read_text())
+    assert returned == written == PRIVACY | {"epsilon_including_lost_steps": expected}
+
+
+def test_a_damaged_privacy_record_stops_the_merge(tmp_path):
+    save_model(tmp_path)
+    (tmp_path / "privacy.json").write_text("{")
+    with pytest.raises(CheckpointError, match=r"privacy\.json"):
+        merge(tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("out", ["run", "run/step_4", "run/step_4/manifest.json", "run/step_4/manifest.json/x"])
+def test_nothing_is_overwritten(tmp_path, out):
+    save_model(tmp_path / "run")
+    before = snapshot(tmp_path)
+    with pytest.raises(CheckpointError, match=r"not an empty folder|Cannot write"):
+        merge(tmp_path / "run", tmp_path / out)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_full_disk_leaves_nothing_and_the_next_merge_works(tmp_path, monkeypatch, exists):
+    save_model(tmp_path / "run")
+    out = tmp_path / "out"
+    if exists:
+        out.mkdir()
+    before = set(tmp_path.rglob("*"))
+
+    def full(privacy):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="disk is full"):
+        patch.setattr(merging, "json_text", full)
+        merge(tmp_path / "run", out)
+    assert set(tmp_path.rglob("*")) == before
+    merge(tmp_path / "run", out)
+    assert open_model(out).privacy == PRIVACY and not list(tmp_path.rglob(".*"))
+
+
+@pytest.mark.parametrize("hidden", ["out/.ppdp-partial", ".out.ppdp-partial"])
+def test_what_a_killed_merge_left_is_cleared_and_a_live_one_is_respected(tmp_path, hidden):
+    (tmp_path / hidden / "files").mkdir(parents=True)
+    (tmp_path / hidden / "files/half").touch()
+    with new_folder(tmp_path / "out", last="whole") as draft:
+        (draft / "whole").touch()
+        with pytest.raises(CheckpointError, match="Another command"), new_folder(tmp_path / "out", last="whole"):
+            pass
+    assert list(snapshot(tmp_path)) == ["out/whole"]
+
+
+def test_the_working_folder_can_be_the_output(tmp_path, monkeypatch):
+    save_model(tmp_path / "run")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    merge("../run", ".")
+    assert Path("config.json").exists()
+
+
+@pytest.mark.parametrize("size", [10**12, "two", 3, None])
+def test_a_model_description_at_odds_with_the_tensors_is_refused(tmp_path, size):
+    save_model(tmp_path)
+    edit_manifest(
+        tmp_path / "step_4", lambda content: content["state"]["model"]["architecture"].update(num_layers=size)
+    )
+    with pytest.raises(UserError, match=r"manifest\.json"):
+        merge(tmp_path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_has_no_weights_yet_is_named(tmp_path):
+    with pytest.raises(ModelError, match="is a preset"):
+        open_model("gpt-tiny")
+    (tmp_path / "config.yaml").touch()
+    with pytest.raises(CheckpointError, match="no complete checkpoint"):
+        open_model(tmp_path)
