@@ -12,7 +12,7 @@ from tests.models.helpers import reference_logits
 
 @pytest.fixture
 def sample(capsys):
-    def command(model, *options, prompt="Hi"):
+    def command(model, *options, prompt="Once"):
         assert main(["generate", str(model), "--prompt", prompt, "--max-new-tokens", "12", *options]) == 0
         return capsys.readouterr().out.removesuffix("\n")
 
@@ -22,15 +22,17 @@ def sample(capsys):
 def test_greedy_text_is_the_likeliest_from_a_run_a_step_and_a_merged_folder(tmp_path, sample):
     spec, weights = save_model(tmp_path / "run", "llama-tiny")
     merge(tmp_path / "run", tmp_path / "merged")
-    tokens = list(b"Hi")
+    tokens = list(b"Once")
     for _ in range(12):
         tokens.append(int(reference_logits(spec, weights.get, np.array([tokens]))[0, -1].argmax()))
-    expected = bytes(tokens[: tokens.index(256)]).decode(errors="replace")  # this model reaches end-of-text
-    assert len(expected) > 4
+    expected = bytes(tokens).decode(errors="replace")
     assert sample(tmp_path / "merged", "--greedy") == expected
     assert sample(tmp_path / "run/step_4", "--temperature", "0") == expected
     assert sample(tmp_path / "run", "--top-k", "1") == expected
     assert sample(tmp_path / "run", "--top-p", "1e-9") == expected
+
+    assert reference_logits(spec, weights.get, np.array([list(b"Hi")]))[0, -1].argmax() == 256
+    assert sample(tmp_path / "run", "--greedy", prompt="Hi") == "Hi"  # it stops at end-of-text
 
 
 def test_a_seed_makes_sampling_repeatable(tmp_path, sample):
@@ -43,7 +45,7 @@ def test_chat_uses_the_template_and_prints_the_answer_alone(tmp_path, sample):
     tokenizer.chat_template = "Q: {{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
     save_model(tmp_path, "llama-tiny", tokenizer=tokenizer)
     answer = sample(tmp_path, "--seed", "1", "--chat")
-    assert answer and "Q: Hi A:" + answer == sample(tmp_path, "--seed", "1", prompt="Q: Hi A:")
+    assert answer and "Q: Once A:" + answer == sample(tmp_path, "--seed", "1", prompt="Q: Once A:")
 
 
 def test_a_terminal_gets_no_escape_codes_and_the_position_limit_is_noted(tmp_path, capsys, monkeypatch):
