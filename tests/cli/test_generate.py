@@ -44,8 +44,8 @@ def test_chat_uses_the_template_and_prints_the_answer_alone(tmp_path, sample):
     tokenizer = load_tokenizer("bytes")
     tokenizer.chat_template = "Q: {{ messages[0].content }}{% if add_generation_prompt %} A:{% endif %}"
     save_model(tmp_path, "llama-tiny", tokenizer=tokenizer)
-    answer = sample(tmp_path, "--seed", "1", "--chat")
-    assert answer and "Q: Once A:" + answer == sample(tmp_path, "--seed", "1", prompt="Q: Once A:")
+    answer = sample(tmp_path, "--seed", "1", "--chat", prompt="Hi")
+    assert answer and "Q: Hi A:" + answer == sample(tmp_path, "--seed", "1", prompt="Q: Hi A:")
 
 
 def test_a_terminal_gets_no_escape_codes_and_the_position_limit_is_noted(tmp_path, capsys, monkeypatch):
