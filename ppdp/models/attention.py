@@ -36,20 +36,25 @@ class Attention(nn.Layer):
         # A group's queries are stacked along positions, so keys and values are never repeated.
         stacked = (queries * self.head_dim**-0.5).reshape([rows, kv_heads, -1, self.head_dim])
         scores = paddle.matmul(stacked, keys, transpose_y=True).reshape([rows, heads, length, seen])
-        mask = ctx.constant(("mask", length, seen, scores.dtype), lambda: self._mask(length, seen, scores.dtype, ctx))
+        mask = ctx.constant(("mask", *scores.shape, scores.dtype), lambda: self._mask(scores, ctx))
         if mask is not None:
             scores = add_mask(scores, mask)
         weights = ctx.drop(functional.softmax(scores), self.dropout_rate, f"{self.site}.weights", per_head=True)
         mixed = paddle.matmul(weights.reshape([rows, kv_heads, -1, seen]), values).reshape(queries.shape)
         return project(self.output, merge_heads(mixed), ctx)
 
-    def _mask(self, length: int, seen: int, dtype: paddle.dtype, ctx: Context) -> Tensor | None:
+    def _mask(self, scores: Tensor, ctx: Context) -> Tensor | None:
+        length, seen = scores.shape[-2:]
         if self.causal:
-            hidden = np.arange(seen) > np.arange(seen - length, seen)[:, None]
+            unseen = np.arange(seen) > np.arange(seen - length, seen)[:, None]
         elif ctx.lengths is not None:
-            hidden = np.arange(seen) >= np.reshape(ctx.lengths, (-1, 1, 1, 1))
+            unseen = np.arange(seen) >= np.reshape(ctx.lengths, (-1, 1, 1, 1))
         else:
             return None
-        if not hidden.any():
+        if not unseen.any():
             return None
-        return paddle.to_tensor(np.where(hidden, np.float32(-np.inf), np.float32(0))).astype(dtype)
+        mask = np.where(unseen, np.float32(-np.inf), np.float32(0))
+        if not self.causal and scores.place.is_cpu_place():
+            # Broadcasting over middle axes makes the CPU's add ten times slower; all blocks share this one copy.
+            mask = np.ascontiguousarray(np.broadcast_to(mask, scores.shape))
+        return paddle.to_tensor(mask).astype(scores.dtype)

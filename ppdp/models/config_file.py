@@ -78,6 +78,11 @@ class ConfigFile:
             raise self.malformed(key, "at least 0 and below 1")
         return float(value)
 
+    def layer_norm_epsilon(self, key: str, default: float) -> float:
+        if self.positive(key, default) > 1e-3:
+            raise self.unsupported(key, "at most 0.001, the limit of Paddle's LayerNorm")
+        return self.positive(key, default)
+
     def flag(self, key: str, default: bool) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):

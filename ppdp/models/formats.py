@@ -49,6 +49,9 @@ def write_config(spec: ModelSpec, format: Format) -> dict[str, Any]:
         "pad_token_id": a.pad_id,
         "torch_dtype" if format == "hf" else "dtype": "float32",
     }
+    if spec.labels and spec.causal and a.pad_id is None:
+        # Both libraries find a row's last token by the padding id; PaddleNLP's Qwen2 fails without one.
+        config["pad_token_id"] = next(iter(a.eos_ids), -1 if format == "paddlenlp" else None)
     if spec.labels:
         config["id2label"] = {str(index): label for index, label in enumerate(spec.labels)}
         config["label2id"] = {label: index for index, label in enumerate(spec.labels)}

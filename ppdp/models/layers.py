@@ -9,6 +9,7 @@ from paddle.nn import functional
 
 from ppdp.models.context import Context
 from ppdp.models.lora import block_linear, project
+from ppdp.models.ops import rms_normalize, scale_columns
 from ppdp.models.spec import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -19,11 +20,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in at least float32."""
-    return x if x.dtype in (paddle.float32, paddle.float64) else x.astype(paddle.float32)
-
-
 class RMSNorm(nn.Layer):
     def __init__(self, size: int, epsilon: float) -> None:
         super().__init__()
@@ -31,9 +27,9 @@ class RMSNorm(nn.Layer):
         self.weight = self.create_parameter([size], default_initializer=nn.initializer.Constant(1.0))
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = widened(x)
-        scale = paddle.rsqrt((wide * wide).mean(axis=-1, keepdim=True) + self.epsilon)
-        return (wide * scale).astype(x.dtype) * self.weight
+        if x.dtype in (paddle.float32, paddle.float64):
+            return scale_columns(rms_normalize(x, self.epsilon), self.weight)
+        return scale_columns(rms_normalize(x.astype(paddle.float32), self.epsilon).astype(x.dtype), self.weight)
 
 
 class VocabProjection(nn.Layer):

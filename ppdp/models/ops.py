@@ -1,4 +1,5 @@
-"""Rearrangements done as row gathers, forward and backward: Paddle's CPU transpose and split are far slower.
+"""Operations with a backward of their own. Rearrangements are row gathers both ways, since Paddle's CPU transpose
+and split are far slower.
 
 No backward here writes to its incoming gradient, which the engine may have captured.
 """
@@ -80,6 +81,37 @@ class _Rotate(PyLayer):
         return gradient * ctx.tables["cos"] - _swap_halves(gradient) * ctx.tables["sin"]
 
 
+class _RmsNormalize(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        ctx.scale = paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + epsilon)
+        normalized = x * ctx.scale
+        ctx.save_for_backward(normalized)
+        return normalized
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        (normalized,) = ctx.saved_tensor()
+        return (gradient - normalized * (gradient * normalized).mean(axis=-1, keepdim=True)) * ctx.scale
+
+
+class _ScaleColumns(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.input_frozen, ctx.weight_frozen = x.stop_gradient, weight.stop_gradient
+        ctx.save_for_backward(*([weight] if ctx.weight_frozen else [weight, x]))
+        return x * weight
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        weight, *inputs = ctx.saved_tensor()
+        weight_gradient = None
+        if not ctx.weight_frozen:
+            terms = (gradient * inputs[0]).reshape([-1, weight.shape[0]])
+            weight_gradient = paddle.matmul(paddle.ones(terms.shape[:1], terms.dtype), terms)
+        return None if ctx.input_frozen else gradient * weight, weight_gradient
+
+
 class _AddConstant(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, constant: Tensor) -> Tensor:
@@ -106,6 +138,16 @@ def merge_heads(x: Tensor) -> Tensor:
 def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
     """Turn each pair (x[i], x[i + half]) of the last axis. The first half of `signed_sin` is negated."""
     return _Rotate.apply(x, {"cos": cos, "sin": signed_sin})
+
+
+def rms_normalize(x: Tensor, epsilon: float) -> Tensor:
+    """`x` over its root mean square along the last axis."""
+    return _RmsNormalize.apply(x, epsilon)
+
+
+def scale_columns(x: Tensor, weight: Tensor) -> Tensor:
+    """`x * weight` along the last axis, without the slow backward of Paddle's CPU broadcast."""
+    return _ScaleColumns.apply(x, weight)
 
 
 def add_mask(scores: Tensor, mask: Tensor) -> Tensor:

@@ -65,6 +65,7 @@ def preset(name: str, sizes: dict[str, int], tokenizer_vocab: int | None) -> tup
         derived["vocab_size"] = tokenizer_vocab
     if tokenizer_vocab == _BYTE_VOCABULARY:
         derived["eos_ids"] = (_BYTE_VOCABULARY - 1,)
-    architecture = replace(base, **(derived | sizes))
+    derived.update(sizes)
+    architecture = replace(base, **derived)
     check_sizes(family, architecture, "model.sizes")
     return family, architecture

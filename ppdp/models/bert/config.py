@@ -25,7 +25,7 @@ def read_config(config: ConfigFile) -> Architecture:
         intermediate_size=config.count("intermediate_size", 3072),
         max_positions=config.count("max_position_embeddings", 512),
         activation=config.activation("hidden_act", "gelu"),
-        norm_epsilon=config.positive("layer_norm_eps", 1e-12),
+        norm_epsilon=config.layer_norm_epsilon("layer_norm_eps", 1e-12),
         init_std=config.positive("initializer_range", 0.02),
         embedding_dropout=dropout,
         attention_dropout=config.rate("attention_probs_dropout_prob", 0.1),

@@ -29,7 +29,7 @@ def read_config(config: ConfigFile) -> Architecture:
     if hf:
         options = {
             "activation": config.activation("activation_function", "gelu_new"),
-            "norm_epsilon": config.positive("layer_norm_epsilon", 1e-5),
+            "norm_epsilon": config.layer_norm_epsilon("layer_norm_epsilon", 1e-5),
             "tied": config.flag("tie_word_embeddings", True),
             "embedding_dropout": config.rate("embd_pdrop", 0.1),
             "attention_dropout": config.rate("attn_pdrop", 0.1),
