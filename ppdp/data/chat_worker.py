@@ -60,7 +60,8 @@ def _render(template: Template, request: dict[str, Any], limit: int) -> str:
 
 
 def main() -> None:
-    template, setup = None, {}
+    template: Template | None = None
+    setup: dict[str, Any] = {}
     for line in sys.stdin.buffer:
         request = json.loads(line)
         if not setup:

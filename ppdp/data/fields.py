@@ -5,12 +5,17 @@ import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
+from tokenizers import normalizers
+
+from ppdp.config import DataConfig
 from ppdp.data.limits import RecordError
 from ppdp.errors import DataError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
+# unicodedata.normalize takes quadratic time on a long run of accents; these do not.
+_NORMALIZERS = {"NFC": normalizers.NFC(), "NFKC": normalizers.NFKC()}
 
 
 @dataclass(frozen=True)
@@ -65,11 +70,8 @@ class Fields:
         nearest = max(self.forms, key=lambda form: len(present.intersection(form)))
         lacking = [role for role in nearest if role not in present]
         names = " and ".join(repr(self.names[role]) for role in lacking)
-        settings = " and ".join(f"data.{role}_field" for role in lacking if role in _SETTABLE)
+        settings = " and ".join(f"data.{role}_field" for role in lacking if f"{role}_field" in DataConfig.model_fields)
         return f"{names}. Add it" + (f", or set {settings} to the name that the file uses." if settings else ".")
-
-
-_SETTABLE = ("text", "prompt", "response", "chosen", "rejected", "label", "user", "messages")
 
 
 def located(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
@@ -80,12 +82,16 @@ def located(place: str, read: Callable[..., Any], *arguments: Any) -> Any:
         raise DataError(f"{place}: {error}") from None
 
 
+def _normalized(text: str, form: Literal["NFC", "NFKC"]) -> str:
+    return text if unicodedata.is_normalized(form, text) else _NORMALIZERS[form].normalize_str(text)
+
+
 def as_text(value: Any, role: str) -> str:
-    """A number counts as its digits, since tools that save tables turn one into the other."""
+    """Accents are composed, and a number counts as its digits: tools that save files turn one into the other."""
     if isinstance(value, str):
         if not value.isascii() and SURROGATE.search(value):
             raise RecordError(f"The {role} holds half of a Unicode surrogate pair, perhaps a cut emoji. Remove it.")
-        return value
+        return _normalized(value, "NFC")
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int):
@@ -98,7 +104,7 @@ def as_text(value: Any, role: str) -> str:
 
 def as_name(value: Any, role: str) -> str:
     """A label or a user, without the differences that nobody sees or that a spreadsheet brings (7.0 for 7)."""
-    name = unicodedata.normalize("NFC", " ".join(as_text(value, role).split()))
+    name = " ".join(_normalized(as_text(value, role), "NFKC").split())
     if not name:
         raise RecordError(f"The {role} is empty. Fill it in, or remove the record.")
     return re.sub(r"^(-?\d+)\.0+$", r"\1", name)

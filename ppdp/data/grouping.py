@@ -28,10 +28,10 @@ BEGIN;
 
 
 def _fingerprint(value: Any) -> bytes:
-    text = json.dumps(
-        value, sort_keys=True, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item)
-    )
-    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+    def describe(item: Any) -> str:
+        return hashlib.blake2b(item.tobytes()).hexdigest() if isinstance(item, np.ndarray) else str(item)
+
+    return hashlib.blake2b(json.dumps(value, sort_keys=True, default=describe).encode(), digest_size=16).digest()
 
 
 class RecordIndex:

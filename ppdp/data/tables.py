@@ -59,19 +59,20 @@ def _find_header(file: TextFile, lines: Iterator[tuple[int, str]], fields: Field
             delimiters = [hint[1]]
             continue
         for delimiter in delimiters:
-            spaced = (
-                delimiter != "\t" and re.search(f"{re.escape(delimiter)}[^ \n]| {re.escape(delimiter)}", text) is None
-            )
-            cells = next(csv.reader([text.rstrip("\n")], delimiter=delimiter, skipinitialspace=True))
+            cells = _split(text, delimiter, spaced=True)
             places = located(f"{file.path}, line {number}", fields.locate, cells)
             if fields.suffice(places):
-                spaced = spaced and len(cells) > 1 and delimiter + " " in text
-                cells = next(csv.reader([text.rstrip("\n")], delimiter=delimiter, skipinitialspace=spaced))
-                return _Header(cells, places, delimiter, spaced)
+                exact = _split(text, delimiter, spaced=False)
+                spaced = len(exact) > 1 and exact[0] == exact[0].strip() and all(cell[:1] == " " for cell in exact[1:])
+                return _Header(cells if spaced else exact, places, delimiter, spaced)
             nearest = max(nearest, places, key=len)
     raise DataError(
-        f"{file.path}: none of the first {MAX_TITLE_LINES} lines is a header with a column for {fields.missing(nearest)}"
+        f"{file.path}: none of its first {MAX_TITLE_LINES} lines is a header that names {fields.missing(nearest)}"
     )
+
+
+def _split(line: str, delimiter: str, *, spaced: bool) -> list[str]:
+    return next(csv.reader([line.rstrip("\n")], delimiter=delimiter, skipinitialspace=spaced and delimiter != " "))
 
 
 def _rows(file: TextFile, lines: Iterator[tuple[int, str]], header: _Header) -> Iterator[tuple[int, list[str]]]:

@@ -31,7 +31,7 @@ _NOT_TEXT = {
 }
 
 # Decoding runs ahead of reading, so a bad byte is marked now and reported once its line is known.
-codecs.register_error("ppdp.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("ppdp.mark", lambda error: ("\udcff", error.end))
 
 
 class TextFile:
@@ -112,20 +112,20 @@ def _encoding(path: Path, start: bytes, configured: str | None) -> str:
             raise ConfigError(f"data.encoding {configured!r} is unknown. Try utf-8, cp1252 or gb18030.") from None
         if codecs.lookup(configured).name not in ("utf-16", "utf-32"):  # these two need a byte-order mark
             return configured
-    zeros = tuple(byte == 0 for byte in start[:4])
-    return {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}.get(zeros, "utf-8")
+    zeros = "".join("x" if byte else "0" for byte in start[:4])
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8")
 
 
 def read_plain_text(file: TextFile, records: str) -> Iterator[tuple[int, str]]:
     """Each "line", "paragraph" or "file" that is not blank, with the number of its first line."""
     if records == "line":
-        yield from ((number, text.removesuffix("\n")) for number, text in file.lines() if text.strip())
+        yield from ((number, text.rstrip()) for number, text in file.lines() if text.strip())
         return
     for _, lines in groupby(file.lines(), key=lambda line: records == "file" or bool(line[1].strip())):
         first, record = 0, io.StringIO()
         for number, text in lines:
             first = first or number
-            record.write(text)
+            record.write(text if records == "file" else text.rstrip() + "\n")
             if record.tell() > MAX_RECORD_CHARACTERS + 1:
                 raise at_line(file.path, first, TOO_LARGE)
         if record.getvalue().strip():

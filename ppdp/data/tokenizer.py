@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from ppdp.data.chat import ChatTemplate, Message
+from ppdp.data.fields import as_text
 from ppdp.data.tokenizer_files import END_OF_TEXT, byte_backend, read_folder
 from ppdp.errors import ModelError
 
@@ -42,7 +43,8 @@ class Tokenizer:
         return self._encode(text, special_tokens_are_text=False)
 
     def encode_prompt(self, text: str, *, chat: bool = False) -> list[int]:
-        """What a model continues from: the text, or a chat in which the user said it. Never empty if it has an end."""
+        """What a model continues from: the text, or a chat in which the user said it."""
+        text = as_text(text, "prompt")
         if chat:
             return self.encode_chat([{"role": "user", "content": text}], add_generation_prompt=True)
         return self.encode(text) or ([] if self.eos_id is None else [self.eos_id])

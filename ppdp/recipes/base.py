@@ -83,12 +83,13 @@ class Recipe(ABC):
         warnings: list[str],
     ) -> Iterator[Iterable[Record]]:
         by_user = self.config.privacy.unit == "user" and not validation
-        count = shortened = 0
+        count = shortened = blank = 0
         for raw in read_records(path, self._fields(by_user), self.config.data):
             user = index.user_id(located(raw.place, as_name, raw.values.pop("user"), "user")) if by_user else None
             record, was_shortened = located(raw.place, self.encode, raw.values, tokenizer)
             located(raw.place, _check_vocabulary, record, vocab_size)
             shortened += was_shortened
+            blank += any(_is_blank(raw.values.get(role)) for form in self.forms for role in form)
             if self.config.privacy.enabled and not validation:
                 index.note(raw.values, user)
             if user is None:
@@ -102,9 +103,12 @@ class Recipe(ABC):
             raise DataError(f"{path} has no records with anything to learn from. Check that it is the right file.")
         yield from index.users()
         warnings += index.warnings()
+        purpose = "validation" if validation else "training"
+        if blank:
+            warnings.append(f"{blank:,} {purpose} records have an empty field. Check that the right fields are named.")
         if shortened:
             warnings.append(
-                f"{shortened:,} of {count:,} {'validation' if validation else 'training'} records were cut to "
+                f"{shortened:,} of {count:,} {purpose} records were cut to "
                 f"{self.config.data.max_seq_len} tokens. Raise data.max_seq_len to keep more of them."
             )
 
@@ -141,6 +145,10 @@ class Recipe(ABC):
         with np.errstate(over="ignore"):
             perplexity = float(np.exp(mean(sums, "target_loss", "targets")))
         return {"loss": mean(sums, "loss"), "perplexity": perplexity}
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value.strip()
 
 
 def _check_vocabulary(record: Record, vocab_size: int) -> None:

@@ -84,6 +84,6 @@ def _read_labels(config: Config) -> list[str]:
                     raise ConfigError(f"{labels} has over {MAX_LABELS:,} labels, the limit. Check data.labels.")
     except OSError as error:
         raise ConfigError(
-            f"Cannot read the label file {labels}: {error.strerror}. Set data.labels to a file or to a list like [a, b]."
+            f"Cannot read the label file {labels}: {error.strerror}. Set data.labels to a file or a list."
         ) from None
     return found

@@ -1,0 +1,58 @@
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from ppdp.config import build_config
+from ppdp.data.tokenizer import load_tokenizer
+from ppdp.recipes import make_recipe
+
+BYTES = load_tokenizer("bytes")
+END = 256
+GPT2, BERT, SMOL = "distilbert/distilgpt2", "google-bert/bert-base-uncased", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def recipe_for(*overrides):
+    settings = {"model": {"name_or_path": "gpt-tiny"}, "data": {"train": "unused"}, "privacy": {"target_epsilon": 8}}
+    return make_recipe(build_config(settings, overrides))
+
+
+def build(path, *overrides, tokenizer=BYTES, validation=False):
+    folder = Path(tempfile.mkdtemp(dir=Path(path).parent)) / "store"
+    return recipe_for(*overrides).build_store(
+        str(path), tokenizer, folder, vocab_size=tokenizer.vocab_size, validation=validation
+    )
+
+
+def write(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def jsonl(folder, records):
+    return write(folder / "records.jsonl", "".join(json.dumps(record) + "\n" for record in records))
+
+
+def rows(store):
+    return [row for unit in range(len(store)) for record in store.unit(unit) for row in record]
+
+
+def texts(store):
+    return [BYTES.decode(row.tokens).replace("<|endoftext|>", "$") for row in rows(store)]
+
+
+def hub_tokenizer(name):
+    """A folder with that model's tokenizer files."""
+    from huggingface_hub import hf_hub_download
+
+    for offline in (True, False):
+        try:
+            files = [
+                hf_hub_download(name, file, local_files_only=offline)
+                for file in ("tokenizer.json", "tokenizer_config.json")
+            ]
+        except OSError:
+            continue
+        return Path(files[0]).parent
+    pytest.skip("the model hub is unreachable")
