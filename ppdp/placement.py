@@ -1,9 +1,14 @@
 """Which part of a plain-model parameter a rank holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+
+import numpy as np
 
 Box = tuple[tuple[int, int], ...]
 """A half-open range on each axis of a whole tensor."""
+ReadBox = Callable[[str, Box], np.ndarray]
+"""Gives one box of the named tensor."""
 
 
 def whole_box(shape: tuple[int, ...]) -> Box:

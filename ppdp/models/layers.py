@@ -9,7 +9,7 @@ from paddle.nn import functional
 
 from ppdp.models.context import Context
 from ppdp.models.lora import block_linear, project
-from ppdp.models.ops import rms_normalize, scale_columns
+from ppdp.models.ops import layer_norm, rms_normalize, scale_columns
 from ppdp.models.spec import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -18,6 +18,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
     "silu": functional.silu,
 }
+
+
+class LayerNorm(nn.LayerNorm):
+    """Paddle's CPU kernel gives a wrong input gradient when the weight is frozen, as it is in private training."""
+
+    def __init__(self, size: int, epsilon: float) -> None:
+        super().__init__(size, epsilon)
+        self.epsilon = epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_norm(x, self.weight, self.bias, self.epsilon) if x.place.is_cpu_place() else super().forward(x)
 
 
 class RMSNorm(nn.Layer):

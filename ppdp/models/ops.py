@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
+from paddle.nn import functional
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:
@@ -95,6 +96,35 @@ class _RmsNormalize(PyLayer):
         return (gradient - normalized * (gradient * normalized).mean(axis=-1, keepdim=True)) * ctx.scale
 
 
+class _LayerNorm(PyLayer):
+    """Sums are matmuls, which are several times as fast as Paddle's CPU reductions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        ctx.frozen, ctx.epsilon = [tensor.stop_gradient for tensor in (x, weight, bias)], epsilon
+        ctx.save_for_backward(x, weight)
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensor()
+        shape, size = x.shape, weight.shape[0]
+        x, gradient = x.reshape([-1, size]), gradient.reshape([-1, size])
+        centred = x - paddle.matmul(x, paddle.full([size, 1], 1 / size, x.dtype))
+        rows = centred.unsqueeze(1)
+        scale = paddle.rsqrt(paddle.matmul(rows, rows, transpose_y=True).squeeze(1) / size + ctx.epsilon)
+        normalized = centred.multiply_(scale)
+        products, shares = gradient * normalized, (weight / size).unsqueeze(1)
+        ones = paddle.ones([x.shape[0]], x.dtype)
+        parameter_gradients = [
+            None if frozen else paddle.matmul(ones, terms)
+            for frozen, terms in zip(ctx.frozen[1:], (products, gradient), strict=True)
+        ]
+        drift = normalized.multiply_(paddle.matmul(products, shares)).add_(paddle.matmul(gradient, shares))
+        input_gradient = (gradient * weight).subtract_(drift).multiply_(scale).reshape(shape)
+        return None if ctx.frozen[0] else input_gradient, *parameter_gradients
+
+
 class _ScaleColumns(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -143,6 +173,10 @@ def rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
 def rms_normalize(x: Tensor, epsilon: float) -> Tensor:
     """`x` over its root mean square along the last axis."""
     return _RmsNormalize.apply(x, epsilon)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    return _LayerNorm.apply(x, weight, bias, epsilon)
 
 
 def scale_columns(x: Tensor, weight: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from paddle import Tensor, nn
 
 from ppdp.models.attention import Attention
 from ppdp.models.context import Context
-from ppdp.models.layers import Mlp
+from ppdp.models.layers import LayerNorm, Mlp
 from ppdp.models.spec import ModelSpec
 from ppdp.models.transformer import Transformer
 
@@ -18,7 +18,7 @@ class Embeddings(nn.Layer):
         self.word = nn.Embedding(a.vocab_size, a.hidden_size)
         self.position = nn.Embedding(a.max_positions, a.hidden_size)
         self.token_type = nn.Embedding(a.token_types, a.hidden_size)
-        self.norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.norm = LayerNorm(a.hidden_size, a.norm_epsilon)
 
     def forward(self, tokens: Tensor, ctx: Context) -> Tensor:
         types = paddle.zeros_like(tokens) if ctx.token_types is None else paddle.to_tensor(ctx.token_types)
@@ -32,9 +32,9 @@ class Block(nn.Layer):
         a = spec.architecture
         self.site, self.dropout_rate = site, a.hidden_dropout
         self.attention = Attention(spec, f"{site}.attention")
-        self.attention_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.attention_norm = LayerNorm(a.hidden_size, a.norm_epsilon)
         self.mlp = Mlp(spec)
-        self.mlp_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.mlp_norm = LayerNorm(a.hidden_size, a.norm_epsilon)
 
     def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
         attended = ctx.drop(self.attention(hidden, ctx), self.dropout_rate, f"{self.site}.attention")

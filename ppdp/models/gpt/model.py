@@ -4,7 +4,7 @@ from paddle import Tensor, nn
 
 from ppdp.models.attention import Attention
 from ppdp.models.context import Context
-from ppdp.models.layers import DecoderHead, Mlp
+from ppdp.models.layers import DecoderHead, LayerNorm, Mlp
 from ppdp.models.spec import ModelSpec
 from ppdp.models.transformer import Transformer
 
@@ -26,9 +26,9 @@ class Block(nn.Layer):
         super().__init__()
         a = spec.architecture
         self.site, self.dropout_rate = site, a.hidden_dropout
-        self.attention_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.attention_norm = LayerNorm(a.hidden_size, a.norm_epsilon)
         self.attention = Attention(spec, f"{site}.attention")
-        self.mlp_norm = nn.LayerNorm(a.hidden_size, a.norm_epsilon)
+        self.mlp_norm = LayerNorm(a.hidden_size, a.norm_epsilon)
         self.mlp = Mlp(spec)
 
     def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
@@ -41,5 +41,5 @@ def build(spec: ModelSpec) -> Transformer:
     a = spec.architecture
     embeddings = Embeddings(spec)
     blocks = [Block(spec, f"blocks.{index}") for index in range(a.num_layers)]
-    head = DecoderHead(spec, nn.LayerNorm(a.hidden_size, a.norm_epsilon), embeddings.word.weight)
+    head = DecoderHead(spec, LayerNorm(a.hidden_size, a.norm_epsilon), embeddings.word.weight)
     return Transformer(spec, embeddings, blocks, head)

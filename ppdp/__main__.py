@@ -1,0 +1,5 @@
+import sys
+
+from ppdp.cli.main import main
+
+sys.exit(main())

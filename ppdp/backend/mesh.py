@@ -1,0 +1,186 @@
+"""Starts Fleet, and wraps its groups as axes whose collectives do nothing when the degree is 1."""
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.fleet.base import topology
+from paddle.distributed.fleet.utils.log_util import set_log_level
+
+from ppdp.backend.gloo import install_gloo_adapter
+from ppdp.config import ParallelConfig
+from ppdp.placement import Placement
+
+_SMALL_ELEMENTS = 1 << 17
+_BUCKET_ELEMENTS = 1 << 21
+
+
+class Axis:
+    """One process group. Sources and owners are ranks within it."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.size: int = max(group.nranks, 1) if group else 1
+        self.group = group if self.size > 1 else None
+        self.rank: int = group.rank if self.size > 1 else 0
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        """In place, on every rank."""
+        self._bucketed(tensors, lambda tensor: dist.all_reduce(tensor, group=self.group))
+
+    def sum_to(self, owner: int, tensors: Sequence[Tensor]) -> None:
+        """In place on `owner`; the other ranks' tensors are left undefined."""
+        self._bucketed(tensors, lambda tensor: dist.reduce(tensor, self.group.ranks[owner], group=self.group))
+
+    def broadcast(self, source: int, tensors: Sequence[Tensor]) -> None:
+        self._bucketed(tensors, lambda tensor: dist.broadcast(tensor, self.group.ranks[source], group=self.group))
+
+    def sum_array(self, values: np.ndarray) -> np.ndarray:
+        if self.size == 1:
+            return values
+        tensor = paddle.to_tensor(values)
+        self.sum([tensor])
+        return tensor.numpy()
+
+    def broadcast_bytes(self, source: int, content: bytes) -> bytes:
+        """Over the group's own sockets, never through a store, which anyone on the network can read."""
+        if self.size == 1:
+            return content
+        length = self.sum_array(np.array([len(content) if self.rank == source else 0]))[0]
+        padded = np.zeros(length + 1, np.int32)
+        if self.rank == source:
+            padded[:length] = np.frombuffer(content, np.uint8)
+        return self.sum_array(padded)[:length].astype(np.uint8).tobytes()
+
+    def barrier(self) -> None:
+        self.sum_array(np.zeros(1, np.int32))
+
+    def _bucketed(self, tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+        if self.size == 1:
+            return
+        with paddle.no_grad():
+            for bucket in _buckets(tensors):
+                if len(bucket) == 1:
+                    collective(bucket[0])
+                    continue
+                joined = paddle.concat([tensor.reshape([-1]) for tensor in bucket])
+                collective(joined)
+                for tensor, part in zip(bucket, joined.split([int(t.size) for t in bucket]), strict=True):
+                    paddle.assign(part.reshape(tensor.shape), tensor)
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Large tensors travel alone, with no copy; small ones share a message."""
+    bucket: list[Tensor] = []
+    elements = 0
+    for tensor in tensors:
+        if tensor.size > _SMALL_ELEMENTS:
+            yield [tensor]
+            continue
+        if bucket and (elements > _BUCKET_ELEMENTS or tensor.dtype != bucket[0].dtype):
+            yield bucket
+            bucket, elements = [], 0
+        bucket.append(tensor)
+        elements += int(tensor.size)
+    if bucket:
+        yield bucket
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's place on each axis. With no arguments, one process on its own."""
+
+    world: Axis = Axis()
+    dp: Axis = Axis()
+    sharding: Axis = Axis()
+    mp: Axis = Axis()
+    pp: Axis = Axis()
+    ends: Axis = Axis()
+    """The first and last pipeline stages, which both hold a tied weight."""
+    groups: Any = None
+    """Fleet's HybridCommunicateGroup."""
+
+    @property
+    def data_ranks(self) -> int:
+        return self.dp.size * self.sharding.size
+
+    @property
+    def data_rank(self) -> int:
+        return self.dp.rank * self.sharding.size + self.sharding.rank
+
+    @property
+    def first_stage(self) -> bool:
+        return self.pp.rank == 0
+
+    @property
+    def last_stage(self) -> bool:
+        return self.pp.rank == self.pp.size - 1
+
+    def holds_first_copy(self, placement: Placement) -> bool:
+        """Of the mp peers and stages that hold the same elements, this is true on exactly one."""
+        return (placement.split_axis is not None or self.mp.rank == 0) and (self.first_stage or not placement.tied)
+
+
+def on_cpu() -> bool:
+    return paddle.get_device() == "cpu"
+
+
+def disable_tf32() -> None:
+    """TF32 keeps 10 bits, too few for a bound on a norm."""
+    paddle.base.core.set_cublas_switch(False)
+    paddle.base.core.set_cudnn_switch(False)
+
+
+def start_mesh(parallel: ParallelConfig) -> Mesh:
+    """Every rank calls it. A later call lays the same processes out anew."""
+    disable_tf32()
+    if parallel.processes == 1:
+        return Mesh()
+    if on_cpu():
+        install_gloo_adapter()
+    set_log_level(logging.ERROR)
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {
+        "dp_degree": parallel.dp_degree or 1,
+        "sharding_degree": parallel.sharding_degree,
+        "mp_degree": parallel.mp_degree,
+        "pp_degree": parallel.pp_degree,
+        "pp_configs": {"enable_dynamic_shape": True, "use_batch_p2p_comm": False},
+    }
+    strategy.pipeline_configs = {"enable_partial_send_recv": False}
+    topology._HYBRID_PARALLEL_GROUP = None
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.simplefilter("ignore")  # Fleet warns of every axis whose degree is 1, and lists its flags
+        fleet.init(is_collective=True, strategy=strategy, log_level=logging.ERROR)
+    return current_mesh()
+
+
+def current_mesh() -> Mesh:
+    """The layout that Fleet was initialised with, or one process if it was not."""
+    groups = topology._HYBRID_PARALLEL_GROUP
+    if groups is None or dist.get_world_size() == 1:
+        return Mesh()
+    pp = ends = Axis(groups.get_pipe_parallel_group())
+    if pp.size > 2:
+        ends = Axis()
+        for ranks in groups.topology().get_comm_list("pipe"):
+            group = dist.new_group([ranks[0], ranks[-1]])
+            if dist.get_rank() in group.ranks:
+                ends = Axis(group)
+    return Mesh(
+        world=Axis(dist.get_group(0)),
+        dp=Axis(groups.get_data_parallel_group()),
+        sharding=Axis(groups.get_sharding_parallel_group()),
+        mp=Axis(groups.get_model_parallel_group()),
+        pp=pp,
+        ends=ends,
+        groups=groups,
+    )

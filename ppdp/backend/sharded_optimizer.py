@@ -1,0 +1,107 @@
+"""Fleet's DygraphShardingOptimizer, over the pieces and owners of a ShardedWeights."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import DygraphShardingOptimizer
+from paddle.distributed.fleet.utils.log_util import logger
+
+from ppdp.backend.pieces import Piece
+from ppdp.backend.tensors import moved
+from ppdp.backend.weights import ShardedWeights
+
+MOMENTS = ("moment1", "moment2")
+
+
+class _ShardingView:
+    """What Fleet's optimizer asks of the hybrid group, which one process does not have."""
+
+    def __init__(self, weights: ShardedWeights) -> None:
+        self.get_sharding_parallel_world_size = lambda: weights.sharding.size
+        self.get_sharding_parallel_rank = lambda: weights.sharding.rank
+
+
+@contextmanager
+def _plain_strategy() -> Iterator[None]:
+    """Fleet's own fusion and overlap would reduce, and average, the gradients a second time."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    before = getattr(fleet.fleet, "_user_defined_strategy", None)
+    fleet.fleet._user_defined_strategy = fleet.DistributedStrategy()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        fleet.fleet._user_defined_strategy = before
+        logger.setLevel(level)
+
+
+class ShardedOptimizer(DygraphShardingOptimizer):
+    """Each sharding rank updates, and keeps state for, only its own pieces. It neither reduces nor rescales."""
+
+    def __init__(self, optimizer: paddle.optimizer.Optimizer, weights: ShardedWeights) -> None:
+        self._weights = weights
+        with _plain_strategy():
+            super().__init__(optimizer, _ShardingView(weights))
+
+    def _partition_parameters(self) -> dict[int, list[Tensor]]:
+        owned: dict[int, list[Tensor]] = {rank: [] for rank in range(self._weights.sharding.size)}
+        for piece, master in self._weights.masters.items():
+            owned[piece.owner].append(master)
+        return owned
+
+    def _sharding_sync_parameters(self) -> None:
+        self._weights.publish()
+
+    def apply(self, gradients: Mapping[Piece, Tensor]) -> None:
+        """One update from the final gradients of this rank's pieces."""
+        masters = [self._weights.masters[piece] for piece in gradients]
+        frozen = [master.stop_gradient for master in masters]
+        for master, gradient in zip(masters, gradients.values(), strict=True):
+            master.stop_gradient = False
+            master.main_grad = moved(gradient, master.place)  # assigning `grad` would copy it
+        with self._beside_masters():
+            self.step()
+        for master, was_frozen in zip(masters, frozen, strict=True):
+            master.stop_gradient = was_frozen
+            del master.main_grad
+
+    def moments(self, piece: Piece) -> dict[str, Tensor]:
+        """Adam's moments for a piece that this rank owns; nothing for SGD."""
+        if not isinstance(self._inner_opt, paddle.optimizer.Adam | paddle.optimizer.AdamW):
+            return {}
+        return {name: self._accumulator(name, piece) for name in MOMENTS}
+
+    def set_steps_taken(self, piece: Piece, steps: int) -> None:
+        """Adam keeps its bias correction as running powers of its betas."""
+        if self.moments(piece):
+            for name, beta in (("beta1_pow_acc", self._beta1), ("beta2_pow_acc", self._beta2)):
+                self._accumulator(name, piece).fill_(beta ** (steps + 1))
+
+    def _accumulator(self, name: str, piece: Piece) -> Tensor:
+        inner: Any = self._inner_opt
+        master = self._weights.masters[piece]
+        if master.name not in inner._accumulators[name]:
+            inner.helper = paddle.base.layer_helper.LayerHelper(type(inner).__name__)
+            with self._beside_masters():
+                inner._create_accumulators(paddle.base.framework.default_main_program().global_block(), [master])
+        return inner._accumulators[name][master.name]
+
+    @contextmanager
+    def _beside_masters(self) -> Iterator[None]:
+        """With offload, the optimizer's state and kernels go to the host."""
+        device = paddle.get_device()
+        owned = self._rank2params[self._sharding_rank]
+        if device != "cpu" and owned and owned[0].place.is_cpu_place():
+            paddle.set_device("cpu")
+        try:
+            yield
+        finally:
+            paddle.set_device(device)

@@ -1,0 +1,24 @@
+"""Arguments and output that several subcommands share."""
+
+import argparse
+import json
+from typing import Any
+
+from ppdp.checkpoint.files import jsonable
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as parallel.mp_degree=2")
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="FILE", help="a YAML config")
+    add_overrides(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(jsonable(result)))

@@ -1,0 +1,44 @@
+"""Dispatches to a subcommand, and turns a user's mistake into one message and status 2."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+
+from ppdp import __version__
+from ppdp.backend.processes import quieten_paddle
+from ppdp.errors import UserError
+from ppdp.training.failures import WorkerError
+
+COMMANDS = ("train", "plan", "merge", "eval", "generate", "verify", "audit", "report")
+
+
+def exit_status(command: Callable[[], int | None]) -> int:
+    quieten_paddle()
+    try:
+        return command() or 0
+    except (UserError, WorkerError) as error:
+        from ppdp.training.terminal import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser("ppdp", description="Differentially private training on PaddlePaddle.")
+    parser.add_argument("--version", action="version", version=f"ppdp {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"ppdp.cli.{name}")
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    if arguments and arguments[0] in COMMANDS:  # lets flags stand between overrides
+        args = subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    else:
+        args = parser.parse_args(arguments)
+    return exit_status(lambda: args.run(args))

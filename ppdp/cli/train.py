@@ -1,0 +1,30 @@
+"""Train, starting as many local processes as the degrees need."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ppdp.cli.arguments import add_config
+
+if TYPE_CHECKING:
+    from ppdp.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ppdp.config import load_config
+
+    train_here(lambda: load_config(args.config, args.overrides))
+
+
+def train_here(load: Callable[[], "Config"]) -> None:
+    """As one rank if Paddle's launcher started this process, and otherwise as the parent of all ranks."""
+    from ppdp.backend.processes import Launch
+    from ppdp.training.start import train, train_as_launched
+
+    if launch := Launch.from_environment():
+        train_as_launched(load, launch)
+    train(load())

@@ -1,0 +1,33 @@
+"""Check a config's layout against the per-example loop, on a shrunken model and made-up data."""
+
+import argparse
+
+from ppdp.cli.arguments import add_config, add_json, print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_json(parser)
+    parser.add_argument("--no-save", action="store_true", help="do not keep the result in the run folder")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ppdp.audit.verify import verify_layout
+    from ppdp.config import load_config
+    from ppdp.training.run_folder import RunFolder
+
+    config = load_config(args.config, args.overrides)
+    result = verify_layout(config)
+    folder = RunFolder(config.train.output_dir)
+    saves = not args.no_save and folder.path.exists() and not folder.is_foreign()
+    if saves:
+        folder.write_json("verify.json", result)
+    if args.json:
+        print_json(result)
+    else:
+        print(f"Layout {result['layout']}, on {result['device']}")
+        for check in result["checks"]:
+            print(f"{'PASS' if check['passed'] else 'FAIL'}  {check['name']}: {check['detail']}")
+        if saves:
+            print(f"Kept in {folder.path / 'verify.json'} for `ppdp report`.")
+    return 0 if result["passed"] else 1

@@ -1,0 +1,89 @@
+"""The part of a model that one rank holds: its stage's segments, split over mp, with their weights."""
+
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor, nn
+
+from ppdp.backend.layers import parallel_layer, token_losses
+from ppdp.backend.mesh import Axis, Mesh
+from ppdp.backend.weights import PieceWeights
+from ppdp.config import ParallelConfig
+from ppdp.data.batching import MicroBatch
+from ppdp.engine.layout import TIED_WEIGHT, segment_parameters, stage_placements, stage_segments
+from ppdp.models import ModelSpec, Transformer, build_model, is_trainable, split_plan
+from ppdp.models.context import Context
+from ppdp.models.ops import select_positions
+from ppdp.placement import ReadBox
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The embeddings, one block or the head: the grain of recompute and of stage 3's gathering."""
+
+    name: str
+    layer: nn.Layer
+    parameters: list[str]
+
+    @property
+    def is_block(self) -> bool:
+        return self.name.startswith("blocks.")
+
+    def forward(self, hidden: Tensor | None, batch: MicroBatch, ctx: Context) -> Tensor:
+        """The next hidden state or, from the head, the logits at the batch's targets."""
+        if self.name == "embeddings":
+            return self.layer(paddle.to_tensor(batch.tokens), ctx)
+        return self.layer(hidden if self.is_block else select_positions(hidden, batch.target_positions), ctx)
+
+
+class ModelPart:
+    """Parameters start frozen. `read` is asked only for the slices that this rank holds."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        mesh: Mesh,
+        parallel: ParallelConfig,
+        read: ReadBox,
+        *,
+        dtype: str = "float32",
+        trains: bool = True,
+    ) -> None:
+        self.spec, self.mesh = spec, mesh
+        model = _split_model(spec, mesh.mp)
+        layers = dict(model.named_sublayers())
+        self.segments = [
+            Segment(name, layers[name], segment_parameters(spec, name))
+            for name in stage_segments(spec, mesh.pp.size)[mesh.pp.rank]
+        ]
+        self.placements = stage_placements(spec, mesh.pp.rank, mesh.pp.size, mesh.mp.rank, mesh.mp.size)
+        parameters = {name: parameter for name, parameter in model.named_parameters() if name in self.placements}
+        for parameter in parameters.values():
+            parameter.stop_gradient = True
+        self.trainable = {name: one for name, one in parameters.items() if trains and is_trainable(spec, name)}
+        self.weights = PieceWeights(
+            parameters,
+            self.placements,
+            self.trainable,
+            mesh.sharding,
+            read,
+            dtype=dtype,
+            stage=parallel.sharding_stage,
+            offload=parallel.offload,
+        )
+
+    def target_losses(self, logits: Tensor, batch: MicroBatch) -> Tensor:
+        """Cross-entropy at each target. The vocabulary is split over mp; a classifier's labels are not."""
+        return token_losses(logits, paddle.to_tensor(batch.targets), Axis() if self.spec.labels else self.mesh.mp)
+
+
+def _split_model(spec: ModelSpec, mp: Axis) -> Transformer:
+    model = build_model(spec)
+    if mp.size > 1:
+        layers = dict(model.named_sublayers())
+        for name, kind in split_plan(spec).items():
+            parent, _, attribute = name.rpartition(".")
+            setattr(layers[parent], attribute, parallel_layer(layers[name], kind, mp))
+        if spec.tied:
+            model.head.output.weight = dict(model.named_parameters())[TIED_WEIGHT]
+    return model

@@ -1,0 +1,91 @@
+"""The private update: reduce, noise, divide, then Fleet's sharded step."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ppdp.backend.gradient_sums import GradientSums
+from ppdp.backend.mesh import Mesh
+from ppdp.backend.pieces import Piece
+from ppdp.backend.sharded_optimizer import ShardedOptimizer
+from ppdp.backend.tensors import from_numpy
+from ppdp.backend.weights import ShardedWeights, read_piece
+from ppdp.engine.randomness import Randomness
+from ppdp.errors import PrivacyError
+from ppdp.privacy.plan import PrivacyPlan
+from ppdp.privacy.unit_gradients import squared_rows
+
+
+class PrivateShardingOptimizer:
+    """Wraps `DygraphShardingOptimizer`. Each step releases one Gaussian mechanism of the plan.
+
+    Clipped gradients are added to `sums`. They are summed over all data ranks and tied copies, the owner of each
+    element adds its noise once, and the result is divided by the plan's batch size, never by the true one.
+    """
+
+    def __init__(
+        self,
+        optimizer: paddle.optimizer.Optimizer | None,
+        weights: ShardedWeights,
+        mesh: Mesh,
+        plan: PrivacyPlan,
+        randomness: Randomness,
+        *,
+        stage: int = 1,
+        grad_clip: float | None = None,
+        dtype: str = "float32",
+    ) -> None:
+        """`optimizer` is over `weights.masters`; None on a stage that has nothing to train."""
+        self.weights, self.mesh, self.plan, self.grad_clip = weights, mesh, plan, grad_clip
+        self.sums = GradientSums(weights.masters, mesh, stage, dtype)
+        self.sharded = ShardedOptimizer(optimizer, weights) if optimizer else None
+        self.steps_taken = 0
+        self._randomness = randomness
+
+    @property
+    def epsilon(self) -> float:
+        """The privacy spent so far, at the plan's delta."""
+        return self.plan.epsilon_after(self.steps_taken)
+
+    def step(self) -> None:
+        """Every rank calls it, also with an empty batch. It clears the sums."""
+        gradients = self.noised_gradients()
+        if self.grad_clip is not None:
+            self._clip_globally(gradients, self.grad_clip)
+        if self.sharded:
+            self.sharded.apply(gradients)
+
+    @paddle.no_grad()
+    def noised_gradients(self) -> dict[Piece, Tensor]:
+        """Spends one step, and gives the private gradient of each piece that this rank owns."""
+        if self.steps_taken >= self.plan.steps:
+            raise PrivacyError(
+                f"All {self.plan.steps} planned steps are taken, and another would exceed the budget. "
+                "Plan more steps from the start."
+            )
+        self.steps_taken += 1
+        gradients = self.sums.reduce()
+        for piece, total in gradients.items():
+            if self.plan.noise_deviation > 0:
+                total.add_(from_numpy(self._noise(piece), total.place).astype(total.dtype))
+            total.scale_(1 / self.plan.batch_size)
+        return gradients
+
+    def _noise(self, piece: Piece) -> np.ndarray:
+        """Addressed by element, so replicas and tied copies draw the same numbers and stay identical."""
+        step, deviation = self.steps_taken, self.plan.noise_deviation
+        return read_piece(piece, lambda _, box: self._randomness.noise(step, piece.placement, box, deviation))
+
+    @paddle.no_grad()
+    def _clip_globally(self, gradients: Mapping[Piece, Tensor], limit: float) -> None:
+        """Paddle's own clip would use each rank's norm. This acts on noised gradients, so it costs no privacy."""
+        counted = [total for piece, total in gradients.items() if self.mesh.holds_first_copy(piece.placement)]
+        squared = np.array([sum(squared_rows(total).sum() for total in counted)], np.float64)
+        for axis in (self.mesh.sharding, self.mesh.mp, self.mesh.pp):
+            squared = axis.sum_array(squared)
+        if (norm := math.sqrt(squared[0])) > limit:
+            for total in gradients.values():
+                total.scale_(limit / norm)

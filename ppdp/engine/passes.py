@@ -1,0 +1,148 @@
+"""One micro-batch's way forward and back through a rank's segments, plain or private."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ppdp.backend.gradient_sums import GradientSums
+from ppdp.backend.tensors import take_gradient
+from ppdp.data.batching import MicroBatch
+from ppdp.engine.layout import TIED_WEIGHT
+from ppdp.engine.model_part import ModelPart, Segment
+from ppdp.engine.tape import Recording, Tape, partial_norms
+from ppdp.models.context import Context
+from ppdp.privacy.clipping import ParameterGradient
+from ppdp.privacy.rules import local_ids
+from ppdp.privacy.unit_gradients import add_term, at_least_float32
+
+
+@dataclass
+class _Call:
+    """A segment's input, and its graph unless that is to be recomputed."""
+
+    segment: Segment
+    hidden: Tensor | None
+    output: Tensor | None = None
+    recording: Recording | None = None
+
+
+@dataclass
+class PlainPass:
+    """Ordinary autograd: each segment's gradients join the sums as soon as they exist."""
+
+    part: ModelPart
+    sums: GradientSums
+    batch: MicroBatch
+    ctx: Context
+    unit_losses: Callable[[Tensor], Tensor]
+    recompute: bool
+
+    def forward(self, hidden: Tensor | None) -> Tensor:
+        """This stage's output: a hidden state, or the sum of the units' losses."""
+        self._calls = []
+        for segment in self.part.segments:
+            call = _Call(segment, hidden)
+            with self.part.weights.gathered(segment.parameters):
+                if self._recomputes(segment):
+                    with paddle.no_grad():
+                        hidden = segment.forward(hidden, self.batch, self.ctx)
+                else:
+                    hidden = self._build_graph(call)
+            self._calls.append(call)
+        return hidden
+
+    def backward(self, grad: Tensor | None) -> Tensor | None:
+        """From the gradient of this stage's output to that of its input."""
+        while self._calls:
+            call = self._calls.pop()
+            input_grad = self._differentiate(call, grad)
+            self._collect(call, grad)
+            grad = input_grad
+        return grad
+
+    def _recomputes(self, segment: Segment) -> bool:
+        return self.recompute and segment.is_block
+
+    def _build_graph(self, call: _Call) -> Tensor:
+        if call.hidden is not None:
+            call.hidden = call.hidden.detach()
+            call.hidden.stop_gradient = False
+        call.output = call.segment.forward(call.hidden, self.batch, self.ctx)
+        if call.segment.name == "head":
+            call.output = self.unit_losses(self.part.target_losses(call.output, self.batch)).sum()
+        return call.output
+
+    def _differentiate(self, call: _Call, grad: Tensor | None) -> Tensor | None:
+        with self.part.weights.gathered(call.segment.parameters):
+            output = self._build_graph(call) if call.output is None else call.output
+            if not output.stop_gradient:
+                paddle.autograd.backward([output], [grad])
+        call.output = None
+        return None if call.hidden is None else take_gradient(call.hidden)
+
+    def _collect(self, call: _Call, output_grad: Tensor | None) -> None:
+        for name in call.segment.parameters:
+            if name in self.part.trainable:
+                term = at_least_float32(take_gradient(self.part.trainable[name]))
+                self.sums.accumulate(name, partial(add_term, term=term))
+
+
+@dataclass
+class PrivatePass(PlainPass):
+    """Autograd gives input gradients only. Weight gradients wait, unformed, for the units' clipping factors."""
+
+    tape: Tape
+
+    def __post_init__(self) -> None:
+        self.squared_norms = np.zeros(len(self.batch.units))
+        """This rank's share, complete after `backward`."""
+        self.head_rows: Tensor | None = None
+        """The head's gradient for the tied weight at each unit's own input tokens, on its way to the embedding."""
+        self._waiting: list[Callable[[], dict[str, ParameterGradient]]] = []
+
+    def add_clipped(self, factors: np.ndarray) -> None:
+        while self._waiting:  # the head last: its gradient is the largest, and by then the rest is freed
+            gradients = self._waiting.pop()()
+            with paddle.no_grad():
+                for name in list(gradients):
+                    self.sums.accumulate(name, partial(gradients.pop(name).add_to, factors=factors))
+
+    def _build_graph(self, call: _Call) -> Tensor:
+        with self.tape.recording(len(self.batch.units)) as call.recording:
+            return super()._build_graph(call)
+
+    def _collect(self, call: _Call, output_grad: Tensor | None) -> None:
+        gradients = _close(call)
+        self.squared_norms += partial_norms(gradients, self.part.placements, len(self.batch.units))
+        if self.part.spec.tied and TIED_WEIGHT in gradients:
+            self._join_tied_uses(gradients[TIED_WEIGHT])
+        if self._recomputes(call.segment):
+            self._waiting.append(partial(self._second_pass, call, output_grad))
+        else:
+            self._waiting.append(lambda: gradients)
+
+    def _second_pass(self, call: _Call, output_grad: Tensor | None) -> dict[str, ParameterGradient]:
+        """A block needs only its own input and output gradient, so this never involves another stage."""
+        self._differentiate(call, output_grad)
+        return _close(call)
+
+    @paddle.no_grad()
+    def _join_tied_uses(self, gradient: ParameterGradient) -> None:
+        if gradient.dense:
+            placement = self.part.placements[TIED_WEIGHT]
+            rows = placement.local_shape[0]
+            tokens = self.batch.tokens.reshape(len(self.batch.units), -1)
+            self.head_rows = gradient.dense.rows_at(local_ids(tokens, placement.mp_rank * rows, rows))
+        elif gradient.lookup:
+            with np.errstate(invalid="ignore"):
+                self.squared_norms += gradient.lookup.cross_term(self.head_rows)
+            self.head_rows = None
+
+
+def _close(call: _Call) -> dict[str, ParameterGradient]:
+    assert call.recording is not None
+    return call.recording.close()

@@ -1,0 +1,99 @@
+"""Seed control: the address of every random number in a run.
+
+| Stream          | Addressed by                                    |
+|-----------------|-------------------------------------------------|
+| Initial weights | train.seed, parameter name, element             |
+| Sampling        | key, step                                       |
+| Unit's choices  | key, step, unit, draw                           |
+| Dropout         | key, step, site, unit, row, head, own positions |
+| Noise           | key, step, parameter name, element              |
+
+No address holds a rank, a degree or a micro-batch, so every layout draws the same numbers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ppdp.backend.mesh import Axis
+from ppdp.backend.tensors import from_numpy
+from ppdp.data.batching import MicroBatch
+from ppdp.models import ModelSpec, initial_value, parameter_shapes
+from ppdp.placement import Box, Placement, box_shape
+from ppdp.privacy.dropout import keep_mask
+from ppdp.privacy.gaussian import gaussian
+from ppdp.privacy.keys import Key
+from ppdp.privacy.sampling import poisson_sample, uniform_below
+
+Dropout = Callable[[Tensor, float, str, bool], Tensor]
+
+
+def shared_key(world: Axis, key_file: str | None = None, digest: str = "") -> Key:
+    """Rank 0's key, on every rank: new from the operating system, or the key file's, bound to this run's digest."""
+    secret = b""
+    if world.rank == 0:
+        secret = (Key.from_file(key_file).derive("run", digest) if key_file else Key.fresh()).secret
+    return Key(world.broadcast_bytes(0, secret))
+
+
+def initial_weights(spec: ModelSpec, seed: int) -> Callable[[str, Box], np.ndarray]:
+    key, shapes = Key.public(seed), parameter_shapes(spec)
+
+    def draw(name: str, box: Box) -> np.ndarray:
+        init = initial_value(spec, name)
+        if init.std == 0:
+            return np.full(box_shape(box), init.mean, np.float32)
+        return gaussian(key.derive("weights", name), shapes[name], box, init.std) + np.float32(init.mean)
+
+    return draw
+
+
+class Randomness:
+    """The secret streams. Steps count from 1."""
+
+    def __init__(self, key: Key) -> None:
+        self._key = key
+
+    def sample(self, step: int, units: int, sample_rate: float) -> np.ndarray:
+        return poisson_sample(self._key.derive("sample", step), units, sample_rate)
+
+    def chooser(self, step: int) -> Callable[[int, int, int], int]:
+        """Picks a unit's window, and a user's records."""
+        return lambda unit, draw, bound: uniform_below(self._key.derive("choice", step, unit, draw), bound)
+
+    def noise(self, step: int, placement: Placement, box: Box, deviation: float) -> np.ndarray:
+        return gaussian(self._key.derive("noise", step, placement.name), placement.shape, box, deviation)
+
+    def dropout(self, step: int, batch: MicroBatch, mp_rank: int = 0) -> Dropout:
+        def drop(x: Tensor, rate: float, site: str, per_head: bool) -> Tensor:
+            key = self._key.derive("dropout", step, site)
+            first_head = mp_rank * x.shape[1] if per_head else None
+            keep = keep_mask(key, batch.units, batch.lengths, tuple(x.shape), rate, first_head)
+            return _Masked.apply(x, keep, 1 / (1 - rate))
+
+        return drop
+
+    def paddle_seed(self, step: int, *address: int) -> int:
+        """For dropout layers that are not ours. Paddle's generator keeps only 32 bits of a seed."""
+        return uniform_below(self._key.derive("paddle", step, *address), 1 << 32)
+
+
+class _Masked(paddle.autograd.PyLayer):
+    """Keeps one byte an element for the backward pass, where a plain product would keep eight."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keep: np.ndarray, scale: float) -> Tensor:
+        ctx.mask = keep, scale
+        return _apply_mask(x, keep, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _apply_mask(grad, *ctx.mask)
+
+
+def _apply_mask(x: Tensor, keep: np.ndarray, scale: float) -> Tensor:
+    mask = from_numpy(keep.view(np.uint8), x.place).astype(x.dtype)
+    return mask.scale_(scale).multiply_(x)

@@ -1,0 +1,63 @@
+"""A config's recipe, model and tokenizer, checked against each other and against the layout."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from ppdp.config import Config
+from ppdp.data.store import TokenStore
+from ppdp.data.tokenizer import Tokenizer, load_tokenizer
+from ppdp.engine.layout import check_layout
+from ppdp.errors import ConfigError
+from ppdp.models import ModelSource, is_preset, load_source, locate
+from ppdp.placement import ReadBox
+from ppdp.privacy.plan import PrivacyPlan, make_plan
+from ppdp.recipes import Recipe, make_recipe
+
+DEFAULT_STEPS = 100
+
+
+@dataclass(frozen=True)
+class Inputs:
+    recipe: Recipe
+    source: ModelSource
+    tokenizer: Tokenizer
+
+    def tokenize(self, path: str, folder: Path, *, validation: bool = False) -> TokenStore:
+        vocab_size = self.source.spec.architecture.vocab_size
+        return self.recipe.build_store(path, self.tokenizer, folder, vocab_size=vocab_size, validation=validation)
+
+    def starting_weights(self, seed: int) -> ReadBox:
+        """Pretrained where there are any, and otherwise drawn from the seed."""
+        from ppdp.engine.randomness import initial_weights  # imports Paddle
+
+        draw = initial_weights(self.source.spec, seed)
+        return lambda name, box: draw(name, box) if (found := self.source.read(name, box)) is None else found
+
+
+def load_inputs(config: Config, *, weights: bool = True) -> Inputs:
+    """`weights=False` neither downloads nor opens the weights."""
+    recipe, model = make_recipe(config), config.model
+    tokenizer = None
+    if model.tokenizer or is_preset(model.name_or_path):
+        name = model.tokenizer or "bytes"
+        tokenizer = load_tokenizer(name if name == "bytes" else locate(name, weights=False))
+    source = load_source(model, recipe.labels, tokenizer_vocab=tokenizer and tokenizer.vocab_size, weights=weights)
+    if source.spec.labels and not recipe.labels:
+        raise ConfigError(f"{model.name_or_path} is a classifier. Use recipe: classify, or a language model.")
+    check_layout(source.spec, config.parallel)
+    positions = source.spec.architecture.max_positions
+    if config.data.max_seq_len > positions:
+        raise ConfigError(
+            f"data.max_seq_len is {config.data.max_seq_len}, but the model has {positions} positions. "
+            f"Set it to {positions} or less."
+        )
+    return Inputs(recipe, source, tokenizer or load_tokenizer(source.folder or "bytes"))
+
+
+def plan_privacy(config: Config, counted_units: int | None) -> PrivacyPlan:
+    """A public figure for the units, where there is one, keeps the true count out of the plan."""
+    units, train = config.privacy.units or counted_units, config.train
+    assert units is not None
+    steps = math.ceil(train.epochs * units / train.batch_size) if train.epochs else train.max_steps or DEFAULT_STEPS
+    return make_plan(config.privacy, units, train.batch_size, steps)

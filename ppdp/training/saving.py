@@ -1,0 +1,44 @@
+"""Saves a trainer's state from all ranks, each element once."""
+
+import itertools
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from ppdp.backend.sharded_optimizer import MOMENTS
+from ppdp.checkpoint import save
+from ppdp.checkpoint.manifest import RunState
+from ppdp.data.tokenizer import Tokenizer
+from ppdp.models import is_trainable, parameter_shapes
+from ppdp.training.resume import result_settings
+from ppdp.training.trainer import Trainer
+
+
+def save_checkpoint(trainer: Trainer, run: Path, tokenizer: Tokenizer, privacy: dict[str, Any]) -> None:
+    """A collective. Only rank 0's `privacy` is used."""
+    world, config, spec = trainer.mesh.world, trainer.config, trainer.part.spec
+    step = trainer.optimizer.steps_taken
+    if world.rank == 0:
+        save.begin(run, step)
+    world.barrier()
+    save.write_shard(save.staging_folder(run, step), world.rank, _own_slices(trainer))
+    world.barrier()
+    if world.rank == 0:
+        shapes = parameter_shapes(spec)
+        if config.optimizer.name == "adamw":
+            trained = [name for name in shapes if is_trainable(spec, name)]
+            shapes |= {f"{name}:{moment}": shapes[name] for name in trained for moment in MOMENTS}
+        schedule = {**config.optimizer.model_dump(), "steps": trainer.plan.steps}
+        state = RunState(step, spec.to_json(), result_settings(config), schedule, privacy)
+        save.commit(run, step, ranks=world.size, shapes=shapes, state=state, tokenizer_files=tokenizer.files())
+        if config.train.keep_checkpoints:
+            save.prune(run, config.train.keep_checkpoints)
+
+
+def _own_slices(trainer: Trainer) -> list[save.Slice]:
+    by_name = defaultdict(list)
+    for name, piece, read in trainer.state():
+        if trainer.mesh.dp.rank == 0 and trainer.mesh.holds_first_copy(piece.placement):
+            by_name[name].append(save.Slice(name, piece.box, read))
+    # A file takes one slice of a tensor, so taking turns gives the fewest files.
+    return [part for turn in itertools.zip_longest(*by_name.values()) for part in turn if part]

@@ -1,0 +1,93 @@
+"""Starts the local processes that a layout needs, passes stop signals on, and reports the first real failure."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ppdp.backend.processes import worker_environments
+from ppdp.errors import UserError
+from ppdp.training.failures import WorkerError, first_failure
+from ppdp.training.worker import CALL_FILE
+
+_GRACE_SECONDS = 2.0
+
+
+def run_on_ranks(function: Callable[..., None], arguments: dict[str, Any], processes: int, logs: Path) -> None:
+    """Calls a module-level function on every rank, with JSON `arguments`. Only rank 0's standard output is shown."""
+    if processes == 1:
+        function(**arguments)
+        return
+    logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+    call = {"module": function.__module__, "function": function.__name__, "arguments": arguments}
+    (logs / CALL_FILE).write_text(json.dumps(call))
+    workers: list[subprocess.Popen[bytes]] = []
+    stops: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        stops.append(number)
+        for worker in workers:
+            worker.terminate()
+
+    before = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        for rank, environment in enumerate(worker_environments(processes)):
+            if not stops:
+                workers.append(_start(rank, environment, logs))
+        statuses = _wait(workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+    if any(status != 0 for status in statuses) or not statuses:
+        raise _explain(statuses, logs, bool(stops))
+
+
+def _start(rank: int, environment: dict[str, str], logs: Path) -> "subprocess.Popen[bytes]":
+    # -c and not -m, which would let a file in the user's folder stand in for a module.
+    start = f"import sys; sys.path[:] = {sys.path!r}; import runpy; runpy.run_module('ppdp.training.worker', {{}}, '__main__')"  # noqa: E501
+    with (logs / f"rank-{rank}.log").open("wb") as log:
+        return subprocess.Popen(
+            [sys.executable, "-c", start, str(logs)],
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=None if rank == 0 else log,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone
+        )
+
+
+def _wait(workers: list["subprocess.Popen[bytes]"]) -> list[int | None]:
+    """Until all have ended, or shortly after one has failed."""
+    deadline = float("inf")
+    while True:
+        statuses = [worker.poll() for worker in workers]
+        if any(statuses):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if None not in statuses or time.monotonic() > deadline:
+            return statuses
+        time.sleep(0.05)
+
+
+def _explain(statuses: list[int | None], logs: Path, stopped: bool) -> BaseException:
+    if failure := first_failure(logs):
+        return (UserError if failure.status == 2 else WorkerError)(failure.message)
+    if stopped:
+        return KeyboardInterrupt()
+    # A rank that could not record its error says it in its log. Gloo aborts the peers of one that was killed.
+    failed = [(rank, status) for rank, status in enumerate(statuses) if status]
+    rank, status = min(failed, key=lambda one: (one[1] != 2, one[1] > 0, one[1] == -signal.SIGABRT))
+    last_lines = "\n".join((logs / f"rank-{rank}.log").read_text(errors="replace").splitlines()[-15:])
+    if status == 2:
+        return UserError(last_lines.rpartition("error: ")[2] or f"Rank {rank} could not write to {logs}. Free space.")
+    if status > 0:
+        return WorkerError(f"Rank {rank} exited with status {status}:\n{last_lines}")
+    hint = " The system does this when memory runs out; see `ppdp plan`." if status == -signal.SIGKILL else ""
+    return WorkerError(f"Rank {rank} was killed by {signal.Signals(-status).name}.{hint}\n{last_lines}".rstrip())

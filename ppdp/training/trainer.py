@@ -1,0 +1,148 @@
+"""One rank's model, optimizer and recipe: takes a step, evaluates, and hands out its state. Touches no file."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ppdp.backend.mesh import Mesh
+from ppdp.backend.pieces import Piece
+from ppdp.backend.pipeline import Pipeline
+from ppdp.backend.weights import read_piece
+from ppdp.config import Config, OptimizerConfig
+from ppdp.data.batching import MicroBatch
+from ppdp.data.store import TokenStore
+from ppdp.engine.model_part import ModelPart
+from ppdp.engine.optimizer import PrivateShardingOptimizer
+from ppdp.engine.randomness import Randomness
+from ppdp.engine.step import PlainStep, PrivateStep
+from ppdp.models import ModelSpec
+from ppdp.placement import ReadBox, leading_slices
+from ppdp.privacy.keys import Key
+from ppdp.privacy.plan import PrivacyPlan
+from ppdp.recipes import make_recipe
+from ppdp.training.evaluation import Scorer
+from ppdp.training.schedule import learning_rate_at
+
+
+@dataclass(frozen=True)
+class StepResult:
+    learning_rate: float
+    tokens: int
+    private_metrics: dict[str, float]
+    """Empty unless train.log_private_metrics is set. The guarantee covers neither these nor `tokens`."""
+
+
+class Trainer:
+    """Every method but `state` is a collective: all ranks call it together."""
+
+    def __init__(
+        self,
+        config: Config,
+        spec: ModelSpec,
+        plan: PrivacyPlan,
+        mesh: Mesh,
+        key: Key,
+        store: TokenStore,
+        starting_weights: ReadBox,
+        resumed_weights: ReadBox | None = None,
+    ) -> None:
+        self.config, self.plan, self.mesh, self.store = config, plan, mesh, store
+        self.recipe = make_recipe(config)
+        self.batcher = self.recipe.batcher(store, spec.causal)
+        self.randomness = Randomness(key)
+        parallel, dtype = config.parallel, config.train.dtype
+        self.part = ModelPart(spec, mesh, parallel, resumed_weights or starting_weights, dtype=dtype)
+        reference = None
+        if self.recipe.needs_reference and not spec.lora:
+            reference = ModelPart(spec, mesh, parallel, starting_weights, dtype=dtype, trains=False)
+        pipeline = Pipeline(mesh)
+        self.scorer = Scorer(self.part, pipeline, self.recipe, reference, parallel.sharding_stage)
+        self._inner = _build_optimizer(config.optimizer, list(self.part.weights.masters.values()))
+        self.optimizer = PrivateShardingOptimizer(
+            self._inner,
+            self.part.weights,
+            mesh,
+            plan,
+            self.randomness,
+            stage=parallel.sharding_stage,
+            grad_clip=config.optimizer.grad_clip,
+        )
+        parts = self.part, self.optimizer.sums, pipeline, parallel.recompute
+        self.gradients = PrivateStep(*parts, plan.max_grad_norm) if plan.enabled else PlainStep(*parts)
+
+    def step(self, units: np.ndarray | None = None) -> StepResult:
+        """The next step. Only checks of the mechanism pass `units`; training always samples them."""
+        step = self.optimizer.steps_taken + 1
+        if units is None:
+            units = self.randomness.sample(step, len(self.store), self.plan.sample_rate)
+        statistics = self.accumulate(step, units)
+        learning_rate = learning_rate_at(self.config.optimizer, step, self.plan.steps)
+        if self._inner:
+            self._inner.set_lr(learning_rate)
+        self.optimizer.step()
+
+        counts = {"tokens": self.gradients.tokens, "clipped": self.gradients.clipped_units}
+        counts = self.scorer.total(counts if self.mesh.first_stage else {}, list(counts))
+        metrics = {}
+        if self.config.train.log_private_metrics:
+            sums = self.scorer.total(statistics, self.recipe.statistic_names)
+            if len(units):
+                metrics = {**self.recipe.metrics(sums), "share_clipped": counts["clipped"] / len(units)}
+        return StepResult(learning_rate, int(counts["tokens"]), metrics)
+
+    def accumulate(self, step: int, units: np.ndarray) -> dict[str, float]:
+        """Adds these units' clipped gradients to the optimizer's sums, and returns this rank's statistics."""
+        batches = self.batcher.deal(
+            units,
+            self.randomness.chooser(step),
+            self.mesh.data_rank,
+            self.mesh.data_ranks,
+            even=self.optimizer.sums.reduces_early,
+        )
+        references = self.scorer.reference_losses(batches)
+        statistics: Counter[str] = Counter()
+
+        def unit_losses(index: int, batch: MicroBatch, losses: Tensor) -> Tensor:
+            if self.config.train.log_private_metrics:
+                statistics.update(self.recipe.statistics(losses.numpy(), None, batch, references.get(index)))
+            return self.recipe.unit_losses(losses, batch, references.get(index))
+
+        self.gradients.run(batches, unit_losses, lambda batch: self.randomness.dropout(step, batch, self.mesh.mp.rank))
+        return dict(statistics)
+
+    def state(self) -> Iterator[tuple[str, Piece, Callable[[], np.ndarray]]]:
+        """The weights and moments of the pieces that this rank owns, without padding, each read on demand."""
+        weights = self.part.weights
+        for piece in filter(weights.owns, weights.pieces):
+            real = leading_slices(piece.box)
+            yield piece.name, piece, lambda piece=piece, real=real: weights.owned_values(piece)[real]  # type: ignore[misc]
+            for name, moment in self._moments(piece).items():
+                yield name, piece, lambda moment=moment, real=real: moment.numpy()[real]  # type: ignore[misc]
+
+    def restore(self, steps_taken: int, read: ReadBox) -> None:
+        """Takes up the step count and the optimizer's moments of a checkpoint."""
+        self.optimizer.steps_taken = steps_taken
+        for piece in filter(self.part.weights.owns, self.part.weights.masters):
+            for name, moment in self._moments(piece).items():
+                moment.set_value(read_piece(piece, read, name))
+            assert self.optimizer.sharded
+            self.optimizer.sharded.set_steps_taken(piece, steps_taken)
+
+    def _moments(self, piece: Piece) -> dict[str, Tensor]:
+        if not self.optimizer.sharded or piece not in self.part.weights.masters:
+            return {}
+        return {f"{piece.name}:{name}": moment for name, moment in self.optimizer.sharded.moments(piece).items()}
+
+
+def _build_optimizer(config: OptimizerConfig, masters: list[Tensor]) -> paddle.optimizer.Optimizer | None:
+    if not masters:
+        return None
+    if config.name == "sgd":
+        return paddle.optimizer.SGD(config.learning_rate, masters, weight_decay=config.weight_decay or None)
+    return paddle.optimizer.AdamW(
+        config.learning_rate, config.beta1, config.beta2, config.epsilon, masters, config.weight_decay
+    )

@@ -1,0 +1,71 @@
+"""A rank's process: `python -m ppdp.training.worker LOGS` runs the call that the supervisor left in LOGS."""
+
+import importlib
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from ppdp.backend.cpu import tune_cpu
+from ppdp.backend.processes import Launch, die_with_parent, quieten_paddle
+from ppdp.config import Config
+from ppdp.training import failures
+
+if TYPE_CHECKING:
+    from ppdp.backend.mesh import Mesh
+
+CALL_FILE = "call.json"
+
+
+def join_ranks(config: Config) -> "Mesh":
+    quieten_paddle()
+    launch = Launch.from_environment()
+    tune_cpu(config.parallel.threads, launch.local_size if launch else 1)
+    from ppdp.backend.mesh import start_mesh
+
+    return start_mesh(config.parallel)
+
+
+def run_rank(work: Callable[[], None], rank: int, logs: Callable[[], Path | None]) -> NoReturn:
+    """Runs `work` and exits. `logs` gives the folder where ranks leave their errors, once there is one."""
+    status = 0
+    try:
+        work()
+    except Exception as error:
+        failure, folder = failures.describe(error, rank), logs()
+        if failures.lost_a_peer(error):
+            cause = failures.first_failure(folder) if folder else None
+            lost = f"Rank {rank} lost another rank, which crashed or was killed ({str(error).strip()[-200:]})."
+            failure = cause or failures.Failure(rank, lost, 1)
+        elif folder:
+            failures.record(failure, folder)
+        print(f"error: {failure.message}", file=sys.stderr)
+        status = failure.status
+    exit_now(status)
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skips Gloo's destructors, which can wait for ever on a peer that has gone."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def _main(logs: Path) -> NoReturn:
+    die_with_parent()
+    quieten_paddle()
+    launch = Launch.from_environment()
+
+    def work() -> None:
+        call = json.loads((logs / CALL_FILE).read_text())
+        getattr(importlib.import_module(call["module"]), call["function"])(**call["arguments"])
+
+    run_rank(work, launch.rank if launch else 0, lambda: logs)
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))
