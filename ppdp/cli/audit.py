@@ -1,9 +1,60 @@
-"""tmp"""
+"""Attack training on a config's layout: a lower bound on epsilon, and how much of planted details leaks."""
+
+import argparse
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+from ppdp.audit.options import AuditOptions
+from ppdp.cli.arguments import add_config, add_json, print_json
+
+_SIZES = {
+    "canaries": "random records, each trained on with probability 1/2",
+    "guesses": "how many canaries the attacker guesses at (default: half)",
+    "canary_steps": "steps of the run with canaries",
+    "people": "made-up people whose details are planted; 0 leaves that part out",
+    "candidates": "values among which each detail is ranked",
+    "detail_steps": "steps of the two runs with details",
+}
 
 
-def add_arguments(p):
-    pass
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_json(parser)
+    parser.add_argument("--out", metavar="FILE", help="keep the result there, for `ppdp report`")
+    for name, purpose in _SIZES.items():
+        default = getattr(AuditOptions, name)
+        text = f"{purpose} (default: {default})" if default else purpose
+        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=default, metavar="N", help=text)
+    parser.add_argument("--real-model", action="store_true", help="train the config's own model with its optimizer")
+    parser.add_argument(
+        "--real-data", action="store_true", help="with --real-model, plant among data.train; this spends privacy"
+    )
 
 
-def run(a):
-    pass
+def run(args: argparse.Namespace) -> int:
+    from ppdp.audit.attack import audit_layout, check_destination, save_result, why_no_details
+    from ppdp.audit.summary import describe_audit, refutes_claim, verdict
+    from ppdp.config import load_config
+    from ppdp.training.terminal import say
+
+    config = load_config(args.config, args.overrides)
+    options = AuditOptions(**{field.name: getattr(args, field.name) for field in fields(AuditOptions)})
+    out = None if args.out is None else Path(args.out).expanduser()
+    if out:
+        check_destination(out)
+    skipped = why_no_details(config, options)
+    if options.real_data:
+        times = "once" if skipped else "twice"
+        print(f"Warning: this audit spends the config's privacy budget {times} more on your data.", file=sys.stderr)
+    result = audit_layout(config, options, quiet=args.json)
+    if args.json:
+        print_json(result)
+    else:
+        notes = [f"Personal details were not measured: {skipped}."] if skipped else []
+        say("\n".join([*describe_audit(result), *notes, "", verdict(result)]))
+    if args.json and refutes_claim(result):
+        print(verdict(result), file=sys.stderr)
+    if out:
+        save_result(result, out)
+    return 1 if refutes_claim(result) else 0

@@ -5,9 +5,11 @@ import argparse
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_folder", metavar="RUN", help="a run's train.output_dir")
+    parser.add_argument("--verify", metavar="FILE", help="a result of `ppdp verify --json` (default: RUN/verify.json)")
+    parser.add_argument("--audit", metavar="FILE", help="a result of `ppdp audit --out` (default: RUN/audit.json)")
 
 
 def run(args: argparse.Namespace) -> None:
     from ppdp.audit.report import write_report
 
-    print(f"Wrote {write_report(args.run_folder)}")
+    print(f"Wrote {write_report(args.run_folder, args.verify, args.audit)}")

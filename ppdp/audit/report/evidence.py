@@ -1,13 +1,15 @@
 """What verify.json and audit.json hold."""
 
+import os
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from ppdp.checkpoint.files import load_object
 from ppdp.checkpoint.manifest import Size, first_problem
 from ppdp.checkpoint.spent import Amount
 from ppdp.errors import CheckpointError
-from ppdp.training.run_folder import RunFolder
 
 
 class Check(BaseModel):
@@ -39,6 +41,12 @@ class Leakage(BaseModel):
 class LeakagePair(BaseModel):
     private: Leakage
     non_private: Leakage
+    model: str | None = None
+
+
+class Cost(BaseModel):
+    epsilon: Amount
+    delta: Amount
 
 
 class Audit(BaseModel):
@@ -51,21 +59,37 @@ class Audit(BaseModel):
     correct: Size
     layout: str
     data: str
+    model: str | None = None
+    highest_possible_bound: Amount | None = None
+    privacy_spent: Cost | None = None
     leakage: LeakagePair | None = None
 
     @property
     def refutes_claim(self) -> bool:
         return self.epsilon_lower_bound > self.epsilon
 
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether even perfect guesses could not have refuted the claim."""
+        return self.highest_possible_bound is not None and self.highest_possible_bound <= self.epsilon
+
 
 Evidence = TypeVar("Evidence", Verification, Audit)
 
 
-def read_evidence(run: RunFolder, name: str, kind: type[Evidence]) -> Evidence | None:
-    content = run.read_json(name)
+def read_evidence(path: Path, kind: type[Evidence]) -> Evidence:
     try:
-        return None if content is None else kind.model_validate(content)
-    except ValidationError as error:
+        return kind.model_validate(load_object(path))
+    except ValueError as error:
+        problem = first_problem(error) if isinstance(error, ValidationError) else error
+        command = "audit" if kind is Audit else "verify"
         raise CheckpointError(
-            f"{run.path / name} is not valid ({first_problem(error)}). Make it again, or move it away."
+            f"Cannot read {path} as a result of `ppdp {command}` ({problem}). Check the path, or make it again."
         ) from None
+
+
+def find_evidence(given: str | Path | None, default: Path, kind: type[Evidence]) -> Evidence | None:
+    """A file that the user names must exist. The run's own need not."""
+    if given is not None:
+        return read_evidence(Path(given).expanduser(), kind)
+    return read_evidence(default, kind) if os.path.lexists(default) else None

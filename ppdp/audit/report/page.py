@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 
 from ppdp.audit.report import charts
-from ppdp.audit.report.evidence import Audit, Verification, read_evidence
+from ppdp.audit.report.evidence import Audit, Verification, find_evidence
 from ppdp.checkpoint.files import write_atomically
 from ppdp.checkpoint.spent import Spent, parse_spent, round_up
 from ppdp.config import load_config
@@ -48,7 +48,7 @@ def _figure(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
-def render_report(path: str | Path) -> str:
+def render_report(path: str | Path, verify_file: str | Path | None = None, audit_file: str | Path | None = None) -> str:
     run = RunFolder(path)
     privacy = run.read_json("privacy.json")
     if privacy is None or not (run.path / "config.yaml").is_file():
@@ -57,8 +57,8 @@ def render_report(path: str | Path) -> str:
             f"There is no {missing} in {run.path}. Give the train.output_dir of a run that has begun."
         )
     spent = parse_spent(privacy, run.path / "privacy.json")
-    verification = read_evidence(run, "verify.json", Verification)
-    audit = read_evidence(run, "audit.json", Audit)
+    verification = find_evidence(verify_file, run.path / "verify.json", Verification)
+    audit = find_evidence(audit_file, run.path / "audit.json", Audit)
     rows = read_metrics(run.path / "metrics.jsonl")
     if not spent.guaranteed:
         rows = [row | {"epsilon": None} for row in rows]
@@ -87,7 +87,7 @@ def render_report(path: str | Path) -> str:
     )
 
 
-def write_report(run: str | Path) -> Path:
+def write_report(run: str | Path, verify_file: str | Path | None = None, audit_file: str | Path | None = None) -> Path:
     target = Path(run).expanduser() / "report.html"
-    write_atomically(target, render_report(run).encode(errors="replace"))
+    write_atomically(target, render_report(run, verify_file, audit_file).encode(errors="replace"))
     return target

@@ -1,0 +1,143 @@
+"""Runs an audit on the user's layout, in a temporary folder, and keeps its result where the user says."""
+
+import json
+import os
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppdp.audit.lower_bound import CONFIDENCE, count_correct, epsilon_lower_bound
+from ppdp.audit.options import AuditOptions
+from ppdp.audit.people import ROW_TOKENS
+from ppdp.audit.report.evidence import Audit, read_evidence
+from ppdp.backend.devices import check_devices
+from ppdp.checkpoint.files import json_text, write_atomically
+from ppdp.config import Config, build_config
+from ppdp.data.store import TokenStore
+from ppdp.data.tokenizer import load_tokenizer
+from ppdp.errors import CheckpointError, ConfigError
+from ppdp.privacy.keys import Key
+from ppdp.training.inputs import Inputs, load_inputs, plan_privacy
+from ppdp.training.supervisor import run_on_ranks
+from ppdp.training.terminal import describe_layout, say
+from ppdp.training.worker import join_ranks
+
+if TYPE_CHECKING:
+    from ppdp.backend.mesh import Mesh
+
+
+def why_no_details(config: Config, options: AuditOptions) -> str | None:
+    if not options.people:
+        return "--people is 0"
+    if not config.privacy.enabled:
+        return "privacy is off, so there is no private run to compare"
+    if options.real_model and config.recipe == "classify":
+        return "a classifier cannot write text"
+    return None
+
+
+def audit_layout(config: Config, options: AuditOptions, *, quiet: bool = True) -> dict[str, Any]:
+    """The content of audit.json."""
+    inputs = load_inputs(config, weights=options.real_model)
+    _check(config, options, inputs)
+    with tempfile.TemporaryDirectory(prefix="ppdp-audit-") as scratch:
+        if options.real_data:
+            plan_privacy(config, len(inputs.tokenize(config.data.train, Path(scratch) / "data")))
+        arguments = {"settings": config.model_dump(), "options": asdict(options), "scratch": scratch, "quiet": quiet}
+        run_on_ranks(audit_on_rank, arguments, config.parallel.processes, Path(scratch))
+        return json.loads((Path(scratch) / "result.json").read_text())
+
+
+def _check(config: Config, options: AuditOptions, inputs: Inputs) -> None:
+    check_devices(config)
+    if options.real_data and not (config.privacy.enabled and config.privacy.noise_multiplier != 0):
+        raise ConfigError(
+            "With no noise, the audit's figures could reveal your data. Set a budget, or drop --real-data."
+        )
+    if config.privacy.key_file and not options.real_data:
+        Key.from_file(config.privacy.key_file)
+    positions = inputs.source.spec.architecture.max_positions
+    if options.real_model and not why_no_details(config, options) and positions < ROW_TOKENS:
+        raise ConfigError(f"A planted record needs {ROW_TOKENS} positions; the model has {positions}. Add --people 0.")
+
+
+def audit_on_rank(settings: dict[str, Any], options: dict[str, Any], scratch: str, quiet: bool) -> None:
+    config = build_config(settings)
+    mesh = join_ranks(config)
+    result = run_attacks(config, AuditOptions(**options), mesh, Path(scratch), quiet)
+    if mesh.world.rank == 0:
+        (Path(scratch) / "result.json").write_text(json.dumps(result))
+    mesh.world.barrier()
+
+
+def run_attacks(config: Config, options: AuditOptions, mesh: "Mesh", scratch: Path, quiet: bool) -> dict[str, Any]:
+    """All ranks call it; rank 0's result is the one that counts."""
+    from ppdp.audit.canaries import attack_by_gradient, attack_by_loss  # these import Paddle
+    from ppdp.audit.leakage import measure_leakage, small_language_model
+    from ppdp.audit.target import Target
+    from ppdp.engine.randomness import shared_key
+
+    def announce(text: str) -> None:
+        if mesh.world.rank == 0 and not quiet:
+            say(text)
+
+    inputs = load_inputs(config, weights=options.real_model)
+    # Two audits of real data must never share their noise, so they take no key file.
+    key = shared_key(mesh.world, None if options.real_data else config.privacy.key_file, "audit")
+    data = TokenStore(scratch / "data") if options.real_data else None
+    weights, folder = inputs.starting_weights(config.train.seed), Path(tempfile.mkdtemp(dir=scratch))
+    target = Target(config, inputs.source.spec, weights, mesh, key.derive("canaries"), folder, data)
+
+    announce(f"Training on a secret half of {options.canaries:,} canaries...")
+    attack = attack_by_loss if options.real_model else attack_by_gradient
+    outcome = attack(target, options.canaries, options.canary_steps)
+    plan, guesses = outcome.plan, options.guess_count
+    correct, epsilon = count_correct(outcome.scores, outcome.included, guesses), plan.epsilon_after(plan.steps)
+    model = config.model.name_or_path if options.real_model else f"a small {target.spec.family}"
+
+    leakage, spent = None, [epsilon]
+    if not why_no_details(config, options):
+        announce(f"Training on the details of {options.people:,} made-up people, with privacy and without...")
+        target, tokenizer = replace(target, key=key.derive("details")), inputs.tokenizer
+        if not options.real_model:
+            target, tokenizer = small_language_model(target), load_tokenizer("bytes")
+        leakage = measure_leakage(target, tokenizer, options)
+        leakage["model"] = model if options.real_model else f"a small {target.spec.family} language model"
+        spent.append(leakage["private"]["epsilon"])
+    runs_on_data = spent if options.real_data else []
+    return {
+        "epsilon_lower_bound": epsilon_lower_bound(options.canaries, guesses, correct, plan.delta),
+        "epsilon": epsilon,
+        "delta": plan.delta,
+        "confidence": CONFIDENCE,
+        "highest_possible_bound": epsilon_lower_bound(options.canaries, guesses, guesses, plan.delta),
+        "canaries": options.canaries,
+        "guesses": guesses,
+        "correct": correct,
+        "noise_multiplier": plan.noise_multiplier,
+        "sample_rate": plan.sample_rate,
+        "steps": plan.steps,
+        "layout": describe_layout(config.parallel),
+        "model": model,
+        "data": "the training data, with made-up records added" if options.real_data else "made-up",
+        "privacy_spent": {"epsilon": sum(runs_on_data), "delta": len(runs_on_data) * plan.delta},
+        "leakage": leakage,
+    }
+
+
+def check_destination(path: Path) -> None:
+    """Only an earlier audit's result may be replaced."""
+    try:
+        if os.path.lexists(path):
+            read_evidence(path, Audit)
+    except CheckpointError:
+        raise CheckpointError(f"{path} exists and is not an audit result. Give --out a new file name.") from None
+    folder = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise CheckpointError(f"Cannot write {path}: {folder} is not a writable folder. Give --out another place.")
+
+
+def save_result(result: dict[str, Any], path: Path) -> None:
+    check_destination(path)
+    write_atomically(path, json_text(result).encode())
