@@ -18,7 +18,7 @@ def keep_mask(
     stream, threshold = Stream(key), min(round(rate * _LEVELS), _LEVELS - 1)
     rows_a_unit = len(lengths) // len(units)
     keep = np.zeros(shape, bool)
-    for row, length in enumerate(lengths.tolist()):
+    for row, length in enumerate(np.minimum(lengths, shape[-2]).tolist()):  # a classifier's head sees one position
         # Each row owns 2^64 blocks of the stream. Filler has unit -1.
         start = (int(units[row // rows_a_unit]) + 1) << 88 | (row % rows_a_unit) << 64
         if first_head is None:
