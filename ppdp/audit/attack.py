@@ -1,19 +1,19 @@
 """Runs an audit on the user's layout, in a temporary folder, and keeps its result where the user says."""
 
 import json
+import math
 import os
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ppdp.audit.lower_bound import CONFIDENCE, count_correct, epsilon_lower_bound
 from ppdp.audit.options import AuditOptions
 from ppdp.audit.people import ROW_TOKENS
 from ppdp.audit.report.evidence import Audit, read_evidence
 from ppdp.backend.devices import check_devices
 from ppdp.checkpoint.files import json_text, write_atomically
-from ppdp.config import Config, build_config
+from ppdp.config import Config, build_config, with_overrides
 from ppdp.data.store import TokenStore
 from ppdp.data.tokenizer import load_tokenizer
 from ppdp.errors import CheckpointError, ConfigError
@@ -25,6 +25,8 @@ from ppdp.training.worker import join_ranks
 
 if TYPE_CHECKING:
     from ppdp.backend.mesh import Mesh
+
+_STRICTER_CANARIES = 256
 
 
 def why_no_details(config: Config, options: AuditOptions) -> str | None:
@@ -91,12 +93,18 @@ def run_attacks(config: Config, options: AuditOptions, mesh: "Mesh", scratch: Pa
 
     announce(f"Training on a secret half of {options.canaries:,} canaries...")
     attack = attack_by_loss if options.real_model else attack_by_gradient
-    outcome = attack(target, options.canaries, options.canary_steps)
-    plan, guesses = outcome.plan, options.guess_count
-    correct, epsilon = count_correct(outcome.scores, outcome.included, guesses), plan.epsilon_after(plan.steps)
+    result = attack(target, options.canaries, options.canary_steps).figures(options.guess_count)
+    stricter = None
+    if result["highest_possible_bound"] <= result["epsilon"] < math.inf:
+        announce("That claim is too high for any guesses to refute. Testing the same code at epsilon 1...")
+        budget = with_overrides(config, "privacy.target_epsilon=1", "privacy.delta=1e-5")
+        strict = replace(target, config=budget, key=key.derive("stricter"), data=None)
+        stricter = attack_by_gradient(strict, _STRICTER_CANARIES, AuditOptions.canary_steps).figures(
+            _STRICTER_CANARIES // 2
+        )
     model = config.model.name_or_path if options.real_model else f"a small {target.spec.family}"
 
-    leakage, spent = None, [epsilon]
+    leakage, spent = None, [result["epsilon"]]
     if not why_no_details(config, options):
         announce(f"Training on the details of {options.people:,} made-up people, with privacy and without...")
         target, tokenizer = replace(target, key=key.derive("details")), inputs.tokenizer
@@ -107,21 +115,12 @@ def run_attacks(config: Config, options: AuditOptions, mesh: "Mesh", scratch: Pa
         spent.append(leakage["private"]["epsilon"])
     runs_on_data = spent if options.real_data else []
     return {
-        "epsilon_lower_bound": epsilon_lower_bound(options.canaries, guesses, correct, plan.delta),
-        "epsilon": epsilon,
-        "delta": plan.delta,
-        "confidence": CONFIDENCE,
-        "highest_possible_bound": epsilon_lower_bound(options.canaries, guesses, guesses, plan.delta),
-        "canaries": options.canaries,
-        "guesses": guesses,
-        "correct": correct,
-        "noise_multiplier": plan.noise_multiplier,
-        "sample_rate": plan.sample_rate,
-        "steps": plan.steps,
+        **result,
+        "stricter_run": stricter,
         "layout": describe_layout(config.parallel),
         "model": model,
         "data": "the training data, with made-up records added" if options.real_data else "made-up",
-        "privacy_spent": {"epsilon": sum(runs_on_data), "delta": len(runs_on_data) * plan.delta},
+        "privacy_spent": {"epsilon": sum(runs_on_data), "delta": len(runs_on_data) * config.privacy.delta},
         "leakage": leakage,
     }
 

@@ -1,11 +1,15 @@
 """Trains on a secret half of many random records, then scores each by the mark it would have left on the weights."""
 
 import math
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ppdp.audit.bench import Bench
+from ppdp.audit.lower_bound import CONFIDENCE, count_correct, epsilon_lower_bound
 from ppdp.audit.oracle import Oracle
 from ppdp.audit.target import Target, score, small_model, train, with_optimizer
 from ppdp.config import with_overrides
@@ -28,6 +32,23 @@ class Outcome:
     scores: np.ndarray
     """On rank 0. Higher means more likely included; they are made without a look at `included`."""
     included: np.ndarray
+
+    def figures(self, guesses: int) -> dict[str, Any]:
+        plan, canaries = self.plan, len(self.scores)
+        correct = count_correct(self.scores, self.included, guesses)
+        return {
+            "epsilon_lower_bound": epsilon_lower_bound(canaries, guesses, correct, plan.delta),
+            "epsilon": plan.epsilon_after(plan.steps),
+            "delta": plan.delta,
+            "confidence": CONFIDENCE,
+            "highest_possible_bound": epsilon_lower_bound(canaries, guesses, guesses, plan.delta),
+            "canaries": canaries,
+            "guesses": guesses,
+            "correct": correct,
+            "noise_multiplier": plan.noise_multiplier,
+            "sample_rate": plan.sample_rate,
+            "steps": plan.steps,
+        }
 
 
 def make_canaries(target: Target, count: int) -> list[list[Record]]:
@@ -65,7 +86,7 @@ def attack_by_gradient(target: Target, count: int, steps: int) -> Outcome:
     mesh = target.mesh
     config = with_overrides(target.config, f"data.max_seq_len={_TOKENS}", "train.micro_batch_size=64")
     spec = small_model(target.spec, mesh, _WIDTH)
-    bench = Bench(config, spec, mesh, target.scratch / "bench")
+    bench = Bench(config, spec, mesh, Path(tempfile.mkdtemp(dir=target.scratch)))
     target = replace(
         target, config=config, spec=spec, weights=lambda name, box: bench.weights[name][box_slices(box)].copy()
     )

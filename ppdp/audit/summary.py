@@ -2,26 +2,18 @@
 
 from typing import Any
 
+from ppdp.audit.report.evidence import Audit
 from ppdp.checkpoint.spent import round_up
 
 
-def refutes_claim(result: dict[str, Any]) -> bool:
-    return result["epsilon_lower_bound"] > result["epsilon"]
-
-
-def verdict(result: dict[str, Any]) -> str:
-    if refutes_claim(result):
+def verdict(audit: Audit) -> str:
+    if claim := audit.refuted_claim:
         return (
-            f"AUDIT FAILED: epsilon is at least {result['epsilon_lower_bound']:.2f}, ABOVE THE CLAIMED "
-            f"{round_up(result['epsilon'])}. Do not rely on the guarantee. Run `ppdp verify` to look for the cause."
+            f"AUDIT FAILED: epsilon is at least {claim.epsilon_lower_bound:.2f}, ABOVE THE CLAIMED "
+            f"{round_up(claim.epsilon)}. Do not rely on the guarantee. Run `ppdp verify` to look for the cause."
         )
-    if result["epsilon"] == float("inf"):
+    if audit.epsilon == float("inf"):
         return "This run claims no guarantee, so there is no claim to test."
-    if result["highest_possible_bound"] <= result["epsilon"]:
-        return (
-            f"Within the claim, but even perfect guesses would show only {result['highest_possible_bound']:.2f}. "
-            "For a test that can fail, add privacy.target_epsilon=1."
-        )
     return "Within the claim. An audit can refute a claim; it cannot prove one."
 
 
@@ -39,6 +31,11 @@ def describe_audit(result: dict[str, Any]) -> list[str]:
         f"Epsilon  at least {result['epsilon_lower_bound']:.2f} with {result['confidence']:.0%} confidence; "
         f"claimed {round_up(result['epsilon'])} at delta {result['delta']:g}",
     ]
+    if stricter := result["stricter_run"]:
+        lines += [
+            f"         even perfect guesses would show only {result['highest_possible_bound']:.2f}",
+            f"Stricter at least {stricter['epsilon_lower_bound']:.2f} where {round_up(stricter['epsilon'])} is claimed",
+        ]
     return lines + (_leakage_table(result["leakage"]) if result["leakage"] else [])
 
 

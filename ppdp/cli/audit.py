@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ppdp.audit.attack import audit_layout, check_destination, save_result, why_no_details
-    from ppdp.audit.summary import describe_audit, refutes_claim, verdict
+    from ppdp.audit.report.evidence import Audit
+    from ppdp.audit.summary import describe_audit, verdict
     from ppdp.config import load_config
     from ppdp.training.terminal import say
 
@@ -48,13 +49,14 @@ def run(args: argparse.Namespace) -> int:
         times = "once" if skipped else "twice"
         print(f"Warning: this audit spends the config's privacy budget {times} more on your data.", file=sys.stderr)
     result = audit_layout(config, options, quiet=args.json)
+    audit = Audit.model_validate(result)
     if args.json:
         print_json(result)
     else:
         notes = [f"Personal details were not measured: {skipped}."] if skipped else []
-        say("\n".join([*describe_audit(result), *notes, "", verdict(result)]))
-    if args.json and refutes_claim(result):
-        print(verdict(result), file=sys.stderr)
+        say("\n".join([*describe_audit(result), *notes, "", verdict(audit)]))
+    if args.json and audit.refuted_claim:
+        print(verdict(audit), file=sys.stderr)
     if out:
         save_result(result, out)
-    return 1 if refutes_claim(result) else 0
+    return 1 if audit.refuted_claim else 0

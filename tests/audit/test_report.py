@@ -96,6 +96,9 @@ def test_no_guarantee_is_said_loudly(tmp_path, privacy, cause):
         ({"verify": VERIFY | {"checks": [CHECK | {"passed": False}]}}, "Verification failed"),
         ({"audit": AUDIT | {"epsilon_lower_bound": 3.1}}, "more leakage than"),
         ({"audit": AUDIT | {"epsilon": "inf", "leakage": None}}, "No claim to test"),
+        ({"audit": AUDIT | {"highest_possible_bound": 2.5}}, "perfect guesses would show only 2.5"),
+        ({"audit": AUDIT | {"privacy_spent": {"epsilon": 6, "delta": 2e-5}}}, "audit itself spent ε = 6"),
+        ({"audit": AUDIT | {"stricter_run": {"epsilon": 1, "epsilon_lower_bound": 3}}}, "more leakage than"),
         ({"rows": []}, "No metrics"),
         ({"rows": [{"step": 0, "eval_loss": 1}, {"step": 1, "eval_loss": "nan"}]}, "Not drawn: 1"),
         ({"rows": [{"step": 0, "eval_reward_chosen": 0, "eval_reward_margin": 0}]}, "DPO rewards"),
@@ -113,10 +116,10 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
         f"model.name_or_path={text}",
         privacy={"unit": text, "accountant": text, "earlier": [PRIVACY | {"unit": text}]},
         verify=VERIFY | {"layout": text, "device": text, "checks": [CHECK | {"name": text, "detail": text}]},
-        audit=AUDIT | {"layout": text, "data": text},
+        audit=AUDIT | {"layout": text, "data": text, "model": text, "leakage": AUDIT["leakage"] | {"model": text}},
     )
     page = Page(run)
-    assert page.text.count(text) == 14
+    assert page.text.count(text) == 16
     assert not {"img", "script", "link", "iframe"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert not re.search(r"url\(|@import|https?:", write_report(run).read_text(encoding="utf-8"))
 

@@ -1,5 +1,6 @@
 """What verify.json and audit.json hold."""
 
+import math
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -49,10 +50,13 @@ class Cost(BaseModel):
     delta: Amount
 
 
-class Audit(BaseModel):
+class Claim(BaseModel):
     epsilon: Amount
-    delta: Amount
     epsilon_lower_bound: Amount
+
+
+class Audit(Claim):
+    delta: Amount
     confidence: Amount
     canaries: Size
     guesses: Size
@@ -61,17 +65,19 @@ class Audit(BaseModel):
     data: str
     model: str | None = None
     highest_possible_bound: Amount | None = None
+    stricter_run: Claim | None = None
     privacy_spent: Cost | None = None
     leakage: LeakagePair | None = None
 
     @property
-    def refutes_claim(self) -> bool:
-        return self.epsilon_lower_bound > self.epsilon
+    def refuted_claim(self) -> Claim | None:
+        claims = [self, self.stricter_run]
+        return next((claim for claim in claims if claim and claim.epsilon_lower_bound > claim.epsilon), None)
 
     @property
     def out_of_reach(self) -> bool:
         """Whether even perfect guesses could not have refuted the claim."""
-        return self.highest_possible_bound is not None and self.highest_possible_bound <= self.epsilon
+        return self.highest_possible_bound is not None and self.highest_possible_bound <= self.epsilon < math.inf
 
 
 Evidence = TypeVar("Evidence", Verification, Audit)

@@ -23,7 +23,7 @@ def _concerns(spent: Spent, verification: Verification | None, audit: Audit | No
     concerns = []
     if verification and not verification.all_passed:
         concerns.append("Verification failed. Do not rely on the guarantee until it passes on this layout.")
-    if audit and audit.refutes_claim:
+    if audit and audit.refuted_claim:
         concerns.append("The audit found more leakage than its claimed ε allows. Do not rely on the guarantee.")
     if any(not earlier.guaranteed for earlier in spent.ancestors()):
         concerns.append("Training started from a model with no guarantee. The data behind that model is unprotected.")

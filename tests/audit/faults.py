@@ -1,0 +1,118 @@
+"""Faults planted in the product, and the function that real ranks run to meet them."""
+
+import json
+import tempfile
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from ppdp.audit import checks
+from ppdp.audit.attack import run_attacks
+from ppdp.audit.bench import Bench
+from ppdp.audit.options import AuditOptions
+from ppdp.audit.verify import checkable
+from ppdp.backend.gradient_sums import GradientSums
+from ppdp.config import build_config
+from ppdp.engine import step
+from ppdp.engine.optimizer import PrivateShardingOptimizer
+from ppdp.engine.randomness import Randomness
+from ppdp.placement import box_shape, whole_box
+from ppdp.privacy.unit_gradients import Lookup, add_term
+from ppdp.training.inputs import load_inputs
+from ppdp.training.worker import join_ranks
+
+SETTINGS = {"model": {"name_or_path": "gpt-tiny"}, "data": {"train": "absent.jsonl"}, "privacy": {"target_epsilon": 1}}
+
+
+def wrap(patch, owner, name, wrapper):
+    """`wrapper` gets the sound function first."""
+    sound = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: wrapper(sound, *arguments))
+
+
+def sound(patch, mesh):
+    pass
+
+
+def no_noise(patch, mesh):
+    patch.setattr(PrivateShardingOptimizer, "_noise", lambda self, piece: np.zeros(piece.shape, np.float32))
+
+
+def same_noise_on_two_shards(patch, mesh):
+    def from_the_start(noise, self, number, placement, box, deviation):
+        return noise(self, number, placement, whole_box(box_shape(box)), deviation)
+
+    wrap(patch, Randomness, "noise", from_the_start)
+
+
+def noise_on_every_data_rank(patch, mesh):
+    rng = np.random.default_rng(mesh.world.rank)
+
+    def noise_before_reducing(noised_gradients, self):
+        for name, placement in {piece.name: piece.placement for piece in self.weights.masters}.items():
+            noise = paddle.to_tensor(rng.normal(0, self.plan.noise_deviation, placement.local_shape), "float32")
+            self.sums.accumulate(name, lambda total, noise=noise: add_term(total, noise))
+        return noised_gradients(self)
+
+    no_noise(patch, mesh)
+    wrap(patch, PrivateShardingOptimizer, "noised_gradients", noise_before_reducing)
+
+
+def norm_not_summed_over_mp(patch, mesh):
+    wrap(patch, step, "clipping_factors", lambda factors, norms, bound, _: factors(norms, bound, lambda own: own))
+
+
+def norm_not_summed_over_pp(patch, mesh):
+    def drop_later_norms(backward, self, index, received):
+        return backward(self, index, received and (received[0], paddle.zeros_like(received[1]), *received[2:]))
+
+    wrap(patch, step.PrivateStep, "_backward", drop_later_norms)
+
+
+def missing_cross_term(patch, mesh):
+    patch.setattr(Lookup, "cross_term", lambda self, rows: np.zeros(len(self.ids)))
+
+
+def second_averaging(patch, mesh):
+    def average(reduce, self):
+        return {piece: total / mesh.data_ranks for piece, total in reduce(self).items()}
+
+    wrap(patch, GradientSums, "reduce", average)
+
+
+def _noise_of_its_own(patch, rank):
+    def renamed(noise, self, number, placement, box, deviation):
+        return noise(self, number, replace(placement, name=f"{placement.name}/{rank}"), box, deviation)
+
+    wrap(patch, Randomness, "noise", renamed)
+
+
+def replicas_drift(patch, mesh):
+    _noise_of_its_own(patch, mesh.dp.rank)
+
+
+def tied_copies_drift(patch, mesh):
+    _noise_of_its_own(patch, mesh.pp.rank)
+
+
+def run_cases(cases, scratch):
+    """Each case gives overrides and a fault, and either one of verify's checks or an audit's options."""
+    results, parallel = {}, None
+    for name, case in cases.items():
+        config = build_config(SETTINGS, case["overrides"])
+        if config.parallel != parallel:
+            parallel, mesh = config.parallel, join_ranks(config)
+        with pytest.MonkeyPatch.context() as patch:
+            globals()[case["fault"]](patch, mesh)
+            if "audit" in case:
+                results[name] = run_attacks(config, AuditOptions(**case["audit"]), mesh, Path(scratch), quiet=True)
+            else:
+                config, spec = checkable(config, load_inputs(config).source.spec)
+                bench = Bench(config, spec, mesh, Path(tempfile.mkdtemp(dir=scratch)))
+                results[name] = asdict(getattr(checks, f"check_{case['check']}")(bench))
+    if mesh.world.rank == 0:
+        (Path(scratch) / "results.json").write_text(json.dumps(results))
+    mesh.world.barrier()
