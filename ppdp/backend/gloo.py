@@ -28,6 +28,11 @@ def install_gloo_adapter() -> None:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # the host's name often resolves to loopback
     ParallelEnv._device_id = 0
     collective._new_process_group_impl = parallel._new_process_group_impl = GlooGroup
+    install_cpu_kernels()
+
+
+def install_cpu_kernels() -> None:
+    """The kernels of tensor parallelism that Paddle has only for GPUs."""
     # A copy: with the same tensor, the backward all-reduce would take in the residual branch too.
     _C_ops.c_identity = lambda tensor, *_: tensor.clone()
     _C_ops.c_concat = _concat_kernel
