@@ -36,6 +36,7 @@ setup(
         "gpu": ["paddlepaddle-gpu>=3.3,<3.4"],
         "paddlenlp": PADDLENLP,
         "visualdl": ["visualdl>=2.5"],
+        "benchmarks": ["matplotlib"],
         "dev": [
             *PADDLENLP,
             "hypothesis",

@@ -13,7 +13,7 @@ from ppdp.config import Config, with_overrides
 from ppdp.data.store import Record, Row, TokenStore, write_store
 from ppdp.engine.randomness import Randomness
 from ppdp.models import ModelSpec, initial_value, parameter_shapes
-from ppdp.placement import box_slices, leading_slices
+from ppdp.placement import ReadBox, box_slices, leading_slices
 from ppdp.privacy.keys import Key
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.training.trainer import Trainer
@@ -55,6 +55,10 @@ def made_up_weights(spec: ModelSpec) -> dict[str, np.ndarray]:
     }
 
 
+def reader(weights: Weights) -> ReadBox:
+    return lambda name, box: weights[name][box_slices(box)].copy()
+
+
 class Bench:
     """All ranks call every method together. `folder` is this rank's own scratch space."""
 
@@ -73,16 +77,7 @@ class Bench:
         plain_sgd.append("grad_clip=null")
         config = with_overrides(self.config, *(f"optimizer.{setting}" for setting in plain_sgd), *overrides)
         plan = PrivacyPlan(UNITS, BATCH_SIZE, 100, noise, bound, 1e-5, config.privacy.unit, config.privacy.enabled)
-        start = weights or self.weights
-        return Trainer(
-            config,
-            self.spec,
-            plan,
-            self.mesh,
-            key or self.key,
-            self.store,
-            lambda name, box: start[name][box_slices(box)].copy(),
-        )
+        return Trainer(config, self.spec, plan, self.mesh, key or self.key, self.store, reader(weights or self.weights))
 
     def unit_gradients(self, trainer: Trainer, units: Iterable[int]) -> list[dict[str, np.ndarray]]:
         """The oracle's, for the first step. Not a collective."""

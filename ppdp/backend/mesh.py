@@ -77,6 +77,9 @@ class Axis:
                     paddle.assign(part.reshape(tensor.shape), tensor)
 
 
+ALONE = Axis()
+
+
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Large tensors travel alone, with no copy; small ones share a message."""
     bucket: list[Tensor] = []
@@ -98,12 +101,12 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
 class Mesh:
     """This rank's place on each axis. With no arguments, one process on its own."""
 
-    world: Axis = Axis()
-    dp: Axis = Axis()
-    sharding: Axis = Axis()
-    mp: Axis = Axis()
-    pp: Axis = Axis()
-    ends: Axis = Axis()
+    world: Axis = ALONE
+    dp: Axis = ALONE
+    sharding: Axis = ALONE
+    mp: Axis = ALONE
+    pp: Axis = ALONE
+    ends: Axis = ALONE
     """The first and last pipeline stages, which both hold a tied weight."""
     groups: Any = None
     """Fleet's HybridCommunicateGroup."""
@@ -170,7 +173,7 @@ def current_mesh() -> Mesh:
         return Mesh()
     pp = ends = Axis(groups.get_pipe_parallel_group())
     if pp.size > 2:
-        ends = Axis()
+        ends = ALONE
         for ranks in groups.topology().get_comm_list("pipe"):
             group = dist.new_group([ranks[0], ranks[-1]])
             if dist.get_rank() in group.ranks:

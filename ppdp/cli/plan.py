@@ -1,9 +1,107 @@
-"""tmp"""
+"""Show the noise, epsilon and memory that a config would have, without building the model."""
+
+import argparse
+import re
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppdp.cli.arguments import add_config, add_json, print_json
+from ppdp.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ppdp.config import Config
+    from ppdp.engine.suggestions import Suggestion
+    from ppdp.training.inputs import Inputs
+
+MAX_DEVICES = 1 << 16
+_UNITS = {"": 1 << 30, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 
 
-def add_arguments(p):
-    pass
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    add_json(parser)
+    parser.add_argument("--devices", type=int, metavar="N", help="with --memory: suggest layouts for N devices")
+    parser.add_argument("--memory", metavar="SIZE", help="of one device, such as 80GiB; a bare number is GiB")
 
 
-def run(a):
-    pass
+def run(args: argparse.Namespace) -> None:
+    from ppdp.config import load_config
+    from ppdp.engine.memory import predict_memory
+    from ppdp.engine.suggestions import suggest_layouts
+    from ppdp.training.inputs import load_inputs, plan_privacy
+    from ppdp.training.privacy_record import PrivacyRecord, already_spent
+    from ppdp.training.terminal import describe_run, say
+
+    device_bytes = _device_bytes(args.devices, args.memory)
+    config = load_config(args.config, args.overrides)
+    inputs = load_inputs(config, weights=False)
+    spec = inputs.source.spec
+    units, length = _survey(config, inputs)
+    plan = plan_privacy(config, units)
+    record = PrivacyRecord(plan, config.privacy.key_file is not None, already_spent(inputs.source.folder))
+    memory = predict_memory(config, spec, length)
+    suggestions = suggest_layouts(config, spec, args.devices, device_bytes) if device_bytes else None
+
+    if args.json:
+        result: dict[str, Any] = {
+            **asdict(plan),
+            "sample_rate": plan.sample_rate,
+            "epsilon": plan.epsilon_after(plan.steps),
+            "processes": config.parallel.processes,
+            "memory_per_rank": memory.total,
+            "memory": asdict(memory),
+        }
+        if suggestions is not None:
+            result["layouts"] = [
+                {"overrides": _overrides(one), "memory_per_rank": one.memory.on_device} for one in suggestions
+            ]
+        print_json(result)
+        return
+    parts = ", ".join(f"{name} {_size(value)}" for name, value in asdict(memory).items() if value)
+    lines = [*describe_run(config, spec, record), f"Memory   {_size(memory.total)} per rank ({parts})"]
+    lines += [f"Warning: {warning}" for warning in plan.warnings()]
+    if suggestions:
+        lines.append(f"\nLayouts that fit {args.devices} devices of {_size(device_bytes)}, likely fastest first:")
+        lines += [f"  {_size(one.memory.on_device):>9}  {' '.join(_overrides(one))}" for one in suggestions]
+    elif suggestions is not None:
+        lines.append(f"\nNo layout fits {args.devices} devices of {_size(device_bytes)}. Add devices, or try LoRA.")
+    say("\n".join(lines))
+
+
+def _survey(config: "Config", inputs: "Inputs") -> tuple[int, int]:
+    """The number of units and the longest row. With a public count, the data need not exist yet."""
+    longest = config.data.max_seq_len
+    if config.privacy.units:
+        return config.privacy.units, longest
+    with tempfile.TemporaryDirectory(prefix="ppdp-plan-") as scratch:
+        store = inputs.tokenize(config.data.train, Path(scratch) / "tokens")
+        found = 1
+        for unit in range(len(store)):
+            found = max(found, *(row.length for record in store.records(unit) for row in store.rows(record)))
+            if found >= longest:
+                break
+        return len(store), min(found, longest)
+
+
+def _device_bytes(devices: int | None, memory: str | None) -> int:
+    if devices is None and memory is None:
+        return 0
+    if devices is None or memory is None or not 1 <= devices <= MAX_DEVICES:
+        raise ConfigError(f"To get layouts, give both --devices (1 to {MAX_DEVICES}) and --memory, such as 80GiB.")
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([mgt])(?:ib)?|([mgt]b))?", memory.strip().lower())
+    size = int(float(found[1]) * _UNITS[found[2] or found[3] or ""]) if found else 0
+    if not size:
+        raise ConfigError(f"--memory {memory} is not a size. Write it like 80GiB, 40GB or 512MiB.")
+    return size
+
+
+def _size(count: int) -> str:
+    return f"{count / (1 << 30):.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):.0f} MiB"
+
+
+def _overrides(suggestion: "Suggestion") -> list[str]:
+    settings = suggestion.parallel.model_dump(exclude={"threads"})
+    overrides = [f"parallel.{name}={str(value).lower()}" for name, value in settings.items()]
+    return [*overrides, f"train.micro_batch_size={suggestion.micro_batch_size}"]

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import lru_cache
 
 from ppdp.config import ParallelConfig
 from ppdp.errors import ConfigError
@@ -49,6 +50,7 @@ def stage_segments(spec: ModelSpec, stages: int) -> list[list[str]]:
     return segments
 
 
+@lru_cache(maxsize=1024)
 def segment_parameters(spec: ModelSpec, segment: str) -> list[str]:
     names = [name for name in parameter_shapes(spec) if name.startswith(f"{segment}.")]
     return [*names, TIED_WEIGHT] if segment == "head" and spec.tied else names

@@ -6,7 +6,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ppdp.backend.layers import parallel_layer, token_losses
-from ppdp.backend.mesh import Axis, Mesh
+from ppdp.backend.mesh import ALONE, Axis, Mesh
 from ppdp.backend.weights import PieceWeights
 from ppdp.config import ParallelConfig
 from ppdp.data.batching import MicroBatch
@@ -74,7 +74,7 @@ class ModelPart:
 
     def target_losses(self, logits: Tensor, batch: MicroBatch) -> Tensor:
         """Cross-entropy at each target. The vocabulary is split over mp; a classifier's labels are not."""
-        return token_losses(logits, paddle.to_tensor(batch.targets), Axis() if self.spec.labels else self.mesh.mp)
+        return token_losses(logits, paddle.to_tensor(batch.targets), ALONE if self.spec.labels else self.mesh.mp)
 
 
 def _split_model(spec: ModelSpec, mp: Axis) -> Transformer:

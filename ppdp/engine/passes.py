@@ -102,11 +102,12 @@ class PrivatePass(PlainPass):
         """This rank's share, complete after `backward`."""
         self.head_rows: Tensor | None = None
         """The head's gradient for the tied weight at each unit's own input tokens, on its way to the embedding."""
-        self._waiting: list[Callable[[], dict[str, ParameterGradient]]] = []
+        self._waiting: dict[str, Callable[[], dict[str, ParameterGradient]]] = {}
 
     def add_clipped(self, factors: np.ndarray) -> None:
-        while self._waiting:  # the head last: its gradient is the largest, and by then the rest is freed
-            gradients = self._waiting.pop()()
+        # Blocks first, to free their tapes before the head's large product, into which a tied embedding then adds.
+        for segment in sorted(self._waiting, key=lambda name: (name == "embeddings", name == "head")):
+            gradients = self._waiting.pop(segment)()
             with paddle.no_grad():
                 for name in list(gradients):
                     self.sums.accumulate(name, partial(gradients.pop(name).add_to, factors=factors))
@@ -121,9 +122,9 @@ class PrivatePass(PlainPass):
         if self.part.spec.tied and TIED_WEIGHT in gradients:
             self._join_tied_uses(gradients[TIED_WEIGHT])
         if self._recomputes(call.segment):
-            self._waiting.append(partial(self._second_pass, call, output_grad))
+            self._waiting[call.segment.name] = partial(self._second_pass, call, output_grad)
         else:
-            self._waiting.append(lambda: gradients)
+            self._waiting[call.segment.name] = lambda: gradients
 
     def _second_pass(self, call: _Call, output_grad: Tensor | None) -> dict[str, ParameterGradient]:
         """A block needs only its own input and output gradient, so this never involves another stage."""

@@ -3,6 +3,9 @@
 import re
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
 
 from ppdp.errors import ModelError
 from ppdp.models.presets import PRESETS
@@ -20,6 +23,14 @@ _SMALL_FILES = [
     "privacy.json",
 ]
 _WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
+
+
+class _NoBar(tqdm):
+    """Hides the count of files, which the hub shows even when all are cached. Real downloads keep their own bars."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        options.pop("name", None)
+        super().__init__(*arguments, **{**options, "disable": True})
 
 
 def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:
@@ -40,7 +51,8 @@ def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if weights else [])))
+        files = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
+        return Path(snapshot_download(name, allow_patterns=files, tqdm_class=_NoBar))
     except Exception as error:  # The hub raises its own errors and those of whichever HTTP client it uses.
         raise ModelError(
             f"{name} is no folder or preset, and the Hugging Face hub did not supply it ({type(error).__name__}). "

@@ -37,7 +37,7 @@ def _column(factors: np.ndarray, like: Tensor) -> Tensor:
 
 
 def add_term(total: Tensor | None, term: Tensor) -> Tensor:
-    return term if total is None else total.add_(term)
+    return term if total is None else total.add_(term.astype(total.dtype))
 
 
 @dataclass
@@ -160,7 +160,7 @@ class Lookup:
         kept = np.flatnonzero((factors[units] != 0) & (ids >= 0))
         if len(kept):
             scaled = _select(sums, kept) * _column(factors[units[kept]], sums)
-            total.index_add_(paddle.to_tensor(ids[kept]), 0, scaled)
+            total.index_add_(paddle.to_tensor(ids[kept]), 0, scaled.astype(total.dtype))
         return total
 
 

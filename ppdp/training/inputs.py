@@ -9,7 +9,7 @@ from ppdp.data.store import TokenStore
 from ppdp.data.tokenizer import Tokenizer, load_tokenizer
 from ppdp.engine.layout import check_layout
 from ppdp.errors import ConfigError
-from ppdp.models import ModelSource, is_preset, load_source, locate
+from ppdp.models import ModelSource, ModelSpec, is_preset, load_source, locate
 from ppdp.placement import ReadBox
 from ppdp.privacy.plan import PrivacyPlan, make_plan
 from ppdp.recipes import Recipe, make_recipe
@@ -42,17 +42,23 @@ def load_inputs(config: Config, *, weights: bool = True) -> Inputs:
     if model.tokenizer or is_preset(model.name_or_path):
         name = model.tokenizer or "bytes"
         tokenizer = load_tokenizer(name if name == "bytes" else locate(name, weights=False))
-    source = load_source(model, recipe.labels, tokenizer_vocab=tokenizer and tokenizer.vocab_size, weights=weights)
+    source = load_source(
+        model, recipe.labels, tokenizer_vocab=tokenizer.vocab_size if tokenizer else None, weights=weights
+    )
     if source.spec.labels and not recipe.labels:
         raise ConfigError(f"{model.name_or_path} is a classifier. Use recipe: classify, or a language model.")
     check_layout(source.spec, config.parallel)
-    positions = source.spec.architecture.max_positions
+    check_positions(config, source.spec)
+    return Inputs(recipe, source, tokenizer or load_tokenizer(source.folder or "bytes"))
+
+
+def check_positions(config: Config, spec: ModelSpec) -> None:
+    positions = spec.architecture.max_positions
     if config.data.max_seq_len > positions:
         raise ConfigError(
             f"data.max_seq_len is {config.data.max_seq_len}, but the model has {positions} positions. "
             f"Set it to {positions} or less."
         )
-    return Inputs(recipe, source, tokenizer or load_tokenizer(source.folder or "bytes"))
 
 
 def plan_privacy(config: Config, counted_units: int | None) -> PrivacyPlan:

@@ -1,0 +1,78 @@
+"""Turns results into the tables and the plot of docs/benchmarks.md."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).resolve().parents[2] / "docs"
+Race = dict[str, dict[str, Any]]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _mib(count: float) -> str:
+    return f"{count / 2**20:,.0f}"
+
+
+def _speed(result: dict[str, Any]) -> str:
+    return f"{result['tokens_per_second']:,.0f} ({result['slowest']:,.0f} to {result['fastest']:,.0f})"
+
+
+def _ratio(result: dict[str, Any], base: dict[str, Any]) -> str:
+    return f"{result['tokens_per_second'] / base['tokens_per_second']:.2f}"
+
+
+def _peers(workloads: dict[str, Race]) -> str:
+    rows = [
+        [workload, who, _speed(one), _ratio(race["ppdp, private"], one), f"{one['share']:.0%}", _mib(one["peak_bytes"])]
+        for workload, race in workloads.items()
+        for who, one in race.items()
+    ]
+    return _table(["Workload", "Trainer", "Tokens/s", "ppdp private / this", "Of matmul rate", "Peak MiB"], rows)
+
+
+def _against_first(workloads: dict[str, Race]) -> str:
+    (race,) = workloads.values()
+    base = next(iter(race.values()))
+    rows = [[who, _speed(one), _ratio(one, base), _mib(one["peak_bytes"])] for who, one in race.items()]
+    return _table(["", "Tokens/s", "Against the first row", "Peak MiB per rank"], rows)
+
+
+def _memory(workloads: dict[str, Race]) -> str:
+    rows = []
+    for who, one in next(iter(workloads.values())).items():
+        state = max(rank["live_bytes"] - rank["idle_live_bytes"] for rank in one["ranks"])
+        step = max(rank["peak_bytes"] - rank["idle_bytes"] for rank in one["ranks"]) - state
+        error = f"{one['predicted_bytes'] / one['peak_bytes'] - 1:+.0%}"
+        rows.append(
+            [who, _mib(state), _mib(step), _mib(one["peak_bytes"]), f"{_mib(one['predicted_bytes'])} ({error})"]
+        )
+    return _table(["Case", "State MiB", "Step MiB", "Peak MiB", "`ppdp plan`"], rows)
+
+
+def _plot(workloads: dict[str, Race]) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(11, 2.6), layout="constrained")
+    for axes, (workload, race) in zip(figure.subplots(1, len(workloads), sharey=True), workloads.items(), strict=True):
+        speeds = [one["tokens_per_second"] for one in race.values()]
+        spread = [[abs(one[end] - one["tokens_per_second"]) for one in race.values()] for end in ("slowest", "fastest")]
+        colours = ["#1f5fbf" if who == "ppdp, private" else "#a9b2bd" for who in race]
+        axes.barh(list(race), speeds, xerr=spread, color=colours)
+        axes.set(title=workload, xlabel="tokens a second, one core", ylim=(len(race) - 0.4, -0.6))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "benchmarks.png", dpi=110)
+
+
+def write_docs(results: dict[str, dict[str, Race]]) -> None:
+    page = DOCS / "benchmarks.md"
+    text = page.read_text()
+    for suite, workloads in results.items():
+        table = {"peers": _peers, "memory": _memory}.get(suite, _against_first)(workloads)
+        print(f"\n{table}")
+        text = re.sub(rf"(?s)(<!-- {suite} -->\n).*?(<!-- end -->)", rf"\1{table}\n\2", text)
+    page.write_text(text)
+    if "peers" in results:
+        _plot(results["peers"])

@@ -1,0 +1,31 @@
+# GPT-3 345M from random weights, on 8 devices of 32 GiB. Sized with `ppdp plan`; it has not been run on a GPU.
+model:
+  name_or_path: gpt3-345m
+  tokenizer: openai-community/gpt2
+  dropout: 0.0                 # the noise already regularises
+data:
+  train: data/train.jsonl      # put your own file here
+  max_seq_len: 1024
+parallel:
+  dp_degree: 8
+  sharding_degree: 1
+  mp_degree: 1
+  pp_degree: 1
+privacy:
+  target_epsilon: 8
+  delta: 1e-8
+  max_grad_norm: 1.0
+  units: 10000000              # a public figure for the number of records: put your own here
+optimizer:
+  learning_rate: 1e-3
+  weight_decay: 0.01
+  schedule: cosine
+  warmup_steps: 200
+train:
+  batch_size: 16384            # private training gains from very large batches
+  micro_batch_size: 4
+  max_steps: 5000
+  log_steps: 10
+  save_steps: 250
+  keep_checkpoints: 3
+  output_dir: out/gpt3-345m

@@ -1,0 +1,164 @@
+"""What every rank runs in the layout tests. One launch lays its processes out in several ways."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from ppdp.audit import checks
+from ppdp.audit.bench import BATCH_SIZE, Bench, made_up_units
+from ppdp.audit.oracle import clipped_sum, norm
+from ppdp.audit.verify import checkable
+from ppdp.backend.mesh import Mesh
+from ppdp.config import build_config, with_overrides
+from ppdp.data.store import Row, write_store
+from ppdp.training.inputs import load_inputs
+from ppdp.training.worker import join_ranks
+
+LORA = "model.lora={rank: 3, alpha: 6}"
+CLASSIFY = ["recipe=classify", "data.labels=[a, b, c]"]
+USER = ["privacy.unit=user", "privacy.max_records_per_user=3"]
+LLAMA, QWEN2, BERT = (f"model.name_or_path={name}-tiny" for name in ("llama", "qwen2", "bert"))
+VARIANTS = {
+    "gpt": [],
+    "gpt-sft-lora": ["recipe=sft", LORA],
+    "gpt-dpo": ["recipe=dpo"],
+    "gpt-classify": CLASSIFY,
+    "llama-user": [LLAMA, *USER],
+    "llama-dpo-lora-user": [LLAMA, "recipe=dpo", LORA, *USER],
+    "qwen2-sft-user": [QWEN2, "recipe=sft", *USER],
+    "bert": [BERT, *CLASSIFY],
+    "bert-lora-user": [BERT, *CLASSIFY, LORA, *USER],
+}
+SHORT_NAMES = {"dp": "dp_degree", "sharding": "sharding_degree", "mp": "mp_degree", "pp": "pp_degree"}
+
+
+def layout_overrides(layout):
+    """From "sharding=2 stage=3 recompute" to overrides."""
+    pairs = [word.partition("=") for word in layout.split()]
+    names = {**SHORT_NAMES, "stage": "sharding_stage"}
+    return [f"parallel.{names.get(name, name)}={value or 'true'}" for name, _, value in pairs]
+
+
+def small_config(*overrides):
+    settings = {"model": {"name_or_path": "gpt-tiny", "dropout": 0.1}, "data": {"train": "none", "max_seq_len": 12}}
+    return build_config({**settings, "privacy": {"noise_multiplier": 1}, "parallel": {"threads": 1}}, overrides)
+
+
+def make_bench(config, mesh, folder, **sizes):
+    """Neither the vocabulary, the layers nor the MLP's width divides evenly."""
+    config, spec = checkable(config, load_inputs(config).source.spec)
+    spec = replace(spec, architecture=replace(spec.architecture, intermediate_size=41, **sizes))
+    return Bench(config, spec, mesh, folder)
+
+
+def verdict(check):
+    return {"passed": bool(check.passed), "detail": check.detail}
+
+
+def within(error, limit=checks.TOLERANCE):
+    return {"passed": bool(error < limit), "detail": f"relative error {error:.1e}"}
+
+
+def update(bench, folder):
+    return verdict(checks.check_update(bench))
+
+
+def neighbours(bench, folder):
+    return verdict(checks.check_neighbours(bench))
+
+
+def noise(bench, folder):
+    return verdict(checks.check_noise(bench))
+
+
+def replicas(bench, folder):
+    return verdict(checks.check_replicas(bench))
+
+
+def tiny_batch(bench, folder):
+    """Leaves a data rank empty, and a pipeline with fewer micro-batches than stages."""
+    return verdict(checks.check_update(bench, np.arange(2)))
+
+
+def empty_batch(bench, folder):
+    trainer = bench.trainer(bound=1.0)
+    trainer.step(checks.NO_UNITS)
+    moved = norm(checks.difference(bench.whole_weights(trainer), bench.weights))
+    return {"passed": moved == 0 and trainer.optimizer.steps_taken == 1, "detail": f"moved by {moved}"}
+
+
+def bad_units(bench, folder):
+    """An empty unit, and ones whose gradient is NaN or infinite, leave the sum of their batch-mates as it was."""
+    units = made_up_units(bench.config, bench.spec)
+    units[0] = [(Row(np.array([3]), 1),)]
+    original, bench.store = bench.store, write_store(folder / "bad", units)
+    trainer = bench.trainer(bound=1e-3)
+    bench.store, sound_losses = original, trainer.recipe.unit_losses
+
+    def poisoned(nll, batch, reference):
+        poison = np.select([batch.units == 1, batch.units == 2], [np.nan, np.inf], 1.0)
+        return sound_losses(nll, batch, reference) * paddle.to_tensor(poison, "float32")
+
+    trainer.recipe.unit_losses = poisoned
+    batch = np.arange(10, 17)
+    base = bench.noiseless_sum(trainer, batch)
+    return within(np.max([checks.worst_error(bench.noiseless_sum(trainer, np.r_[i, batch]), base) for i in range(3)]))
+
+
+def non_private(bench, folder):
+    trainer, units = bench.trainer("privacy.enabled=false", bound=1e-3), np.arange(7)
+    found = bench.noiseless_sum(trainer, units)
+    if bench.mesh.world.rank:
+        return None
+    return within(checks.worst_error(found, clipped_sum(bench.unit_gradients(trainer, units), np.inf)))
+
+
+def grad_clip(bench, folder):
+    trainer = bench.trainer("optimizer.grad_clip=0.5", bound=1.0, noise=1.0)
+    trainer.step()
+    return within(abs(norm(checks.difference(bench.whole_weights(trainer), bench.weights)) / 0.5 - 1))
+
+
+def keyed(bench, folder):
+    """Three sampled steps of AdamW, with noise and dropout, against one process with another micro-batch size."""
+
+    def train(one, micro_batch_size):
+        options = ["name=adamw", "learning_rate=0.01", "weight_decay=0.1", "schedule=cosine", "grad_clip=1"]
+        overrides = [*(f"optimizer.{option}" for option in options), f"train.micro_batch_size={micro_batch_size}"]
+        trainer = one.trainer(*overrides, bound=1.0, noise=0.2 / BATCH_SIZE)
+        for _ in range(3):
+            trainer.step()
+        return checks.difference(one.whole_weights(trainer), one.weights), trainer.scorer.evaluate(one.store)["loss"]
+
+    found, loss = train(bench, 1)
+    if bench.mesh.world.rank:
+        return None
+    config = bench.config.model_copy(update={"parallel": small_config().parallel})
+    expected, expected_loss = train(Bench(config, bench.spec, Mesh(), folder / "alone"), 5)
+    return within(max(checks.worst_error(found, expected), abs(loss / expected_loss - 1)))
+
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (
+        update, neighbours, noise, replicas, tiny_batch, empty_batch, bad_units, non_private, grad_clip, keyed
+    )
+}  # fmt: skip
+
+
+def run_cases(cases, scratch):
+    """`cases` lists (layout, variant, scenario), with equal layouts together."""
+    results, mesh, degrees = {}, None, None
+    for index, (layout, variant, scenario) in enumerate(cases):
+        config = with_overrides(small_config(*VARIANTS[variant]), *layout_overrides(layout))
+        wanted = [getattr(config.parallel, name) for name in SHORT_NAMES.values()]
+        if wanted != degrees:
+            mesh, degrees = join_ranks(config), wanted
+        folder = Path(scratch) / f"{index}-{mesh.world.rank}"
+        results[f"{layout}/{variant}/{scenario}"] = SCENARIOS[scenario](make_bench(config, mesh, folder / "t"), folder)
+    if mesh.world.rank == 0:
+        (Path(scratch) / "results.json").write_text(json.dumps(results))
+    mesh.world.barrier()

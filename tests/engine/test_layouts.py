@@ -1,0 +1,65 @@
+"""Every layout, on real processes, against the per-example loop."""
+
+import functools
+import json
+
+import pytest
+
+from ppdp.training.supervisor import run_on_ranks
+from tests.engine.scenarios import SCENARIOS, VARIANTS, run_cases
+
+CORE = ["update", "tiny_batch", "replicas", "non_private", "keyed"]
+OTHERS = [variant for variant in VARIANTS if variant != "gpt"]
+
+
+def cases(layout, scenarios=SCENARIOS, variants=("gpt",)):
+    return [(layout, variant, scenario) for variant in variants for scenario in scenarios]
+
+
+LAUNCHES = {
+    1: [
+        *cases("dp=1"),
+        *cases("dp=1", ["update", "neighbours", "non_private", "noise"], OTHERS),
+        *cases("recompute offload", ["update", "non_private", "keyed"]),
+    ],
+    3: [
+        *cases("dp=3"),
+        *cases("sharding=3"),
+        *cases("sharding=3 stage=2", CORE),
+        *cases("sharding=3 stage=3 offload", [*CORE, "noise", "empty_batch", "bad_units"]),
+        *cases("sharding=3 stage=3", ["update"], ["gpt-dpo", "llama-user", "bert-lora-user"]),
+        *cases("mp=3"),
+        *cases("pp=3"),
+        *cases("pp=3", ["update"], ["gpt-sft-lora", "llama-user"]),
+    ],
+    4: [*cases("pp=4 recompute", CORE), *cases("mp=2 pp=2 recompute", CORE), *cases("sharding=2 pp=2 stage=2", CORE)],
+    24: [
+        *cases("dp=2 sharding=2 mp=3 pp=2"),
+        *cases("dp=2 sharding=2 mp=3 pp=2", ["update"], OTHERS),
+        *cases("dp=2 sharding=2 mp=3 pp=2 stage=3 recompute", ["update"], ["gpt", "llama-dpo-lora-user"]),
+    ],
+}
+
+
+@pytest.fixture(scope="module")
+def results_on(tmp_path_factory):
+    @functools.cache
+    def launch(processes):
+        scratch = tmp_path_factory.mktemp(f"ranks{processes}")
+        try:
+            run_on_ranks(run_cases, {"cases": LAUNCHES[processes], "scratch": str(scratch)}, processes, scratch)
+        except Exception as error:  # kept, so that each case does not launch again
+            return error
+        return json.loads((scratch / "results.json").read_text())
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("processes", "case"), [(processes, "/".join(case)) for processes, group in LAUNCHES.items() for case in group]
+)
+def test_layout(results_on, processes, case):
+    results = results_on(processes)
+    if isinstance(results, Exception):
+        pytest.fail(f"The launch failed: {results}", pytrace=False)
+    assert results[case]["passed"], results[case]["detail"]

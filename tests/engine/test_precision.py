@@ -1,0 +1,61 @@
+"""As much of bfloat16 and offload as a CPU can run."""
+
+import numpy as np
+import paddle
+import pytest
+
+from ppdp.audit import checks
+from ppdp.audit.bench import reader
+from ppdp.backend.devices import check_devices
+from ppdp.backend.mesh import Mesh
+from ppdp.errors import ConfigError
+from ppdp.training.trainer import Trainer
+from tests.engine.scenarios import VARIANTS, make_bench, small_config
+
+
+def trainer_in(dtype, bench, *overrides, noise=0.0):
+    usual = bench.trainer(*overrides, bound=0.5, noise=noise)
+    config = usual.config.model_copy(update={"train": usual.config.train.model_copy(update={"dtype": dtype})})
+    return Trainer(config, bench.spec, usual.plan, bench.mesh, bench.key, bench.store, reader(bench.weights))
+
+
+def test_bfloat16_is_refused_on_a_cpu():
+    with pytest.raises(ConfigError, match="no bfloat16 matmul for the CPU"):
+        check_devices(small_config("train.dtype=bfloat16"))
+
+
+def test_bfloat16_weights_follow_float32_masters_that_keep_small_updates(tmp_path):
+    """An empty batch needs no matmul, and runs the noise, the update and the cast."""
+    bench = make_bench(small_config(), Mesh(), tmp_path)
+    full, half = (
+        trainer_in(dtype, bench, "optimizer.learning_rate=1e-4", noise=1) for dtype in ("float32", "bfloat16")
+    )
+    for trainer in (full, half):
+        trainer.step(checks.NO_UNITS)
+    masters = bench.whole_weights(half)
+    for name, expected in bench.whole_weights(full).items():
+        assert np.array_equal(masters[name], expected) and not np.array_equal(expected, bench.weights[name])
+        working = half.part.weights.parameters[name]
+        assert working.dtype == paddle.bfloat16
+        np.testing.assert_allclose(working.astype("float32").numpy(), expected, rtol=2**-7)
+
+
+@pytest.mark.parametrize("variant", ["gpt", "llama-dpo-lora-user", "bert"])
+@pytest.mark.parametrize("private", ["true", "false"])
+def test_computing_in_another_type_than_the_masters_gives_the_same_update(variant, private, tmp_path):
+    """float64 stands in for bfloat16: it takes the same casts, and the CPU has its kernels."""
+    bench = make_bench(small_config(*VARIANTS[variant]), Mesh(), tmp_path)
+    updates = []
+    for dtype in ("float32", "float64"):
+        trainer = trainer_in(dtype, bench, f"privacy.enabled={private}")
+        for _ in range(2):
+            trainer.step()
+        updates.append(checks.difference(bench.whole_weights(trainer), bench.weights))
+    assert checks.worst_error(*updates) < checks.TOLERANCE
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_offload_keeps_masters_apart_from_the_working_weights(offload, tmp_path):
+    weights = make_bench(small_config(f"parallel.offload={offload}"), Mesh(), tmp_path).trainer(bound=1).part.weights
+    piece, master = next(iter(weights.masters.items()))
+    assert (master.data_ptr() != weights.parameters[piece.name].data_ptr()) == offload

@@ -1,0 +1,58 @@
+import numpy as np
+import paddle
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ppdp.privacy.clipping import clipping_factors, join_uses
+from ppdp.privacy.unit_gradients import Formed, Lookup, Outer
+
+UNITS = 3
+
+
+def make_use(kind, positions, shape, rng, poisoned):
+    """A use, and the gradients that it stands for."""
+    rows, columns = shape
+    left, right = (rng.normal(size=(UNITS, positions, size)).astype(np.float32) for size in shape)
+    if poisoned:
+        right[0] = np.nan
+    if kind == "lookup":
+        ids = rng.integers(-1, rows, (UNITS, positions))
+        ids[0] = 0
+        return Lookup(ids, paddle.to_tensor(right), rows), np.einsum(
+            "upr,upc->urc", ids[..., None] == range(rows), right
+        )
+    dense = np.einsum("upr,upc->urc", left, right)
+    assert dense.shape == (UNITS, rows, columns)
+    use = Outer(paddle.to_tensor(left), paddle.to_tensor(right)) if kind == "outer" else Formed(paddle.to_tensor(dense))
+    return use, dense
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["outer", "lookup", "formed"]), st.integers(1, 5)), min_size=1, max_size=4),
+    st.tuples(st.integers(1, 30), st.integers(1, 30)),
+    st.booleans(),
+)
+def test_any_mix_of_uses_gives_the_norm_and_clipped_sum_of_their_total(calls, shape, poisoned):
+    rng = np.random.default_rng(0)
+    uses, parts = zip(*(make_use(kind, positions, shape, rng, poisoned) for kind, positions in calls), strict=True)
+    expected, gradient = np.sum(parts, axis=0, dtype=np.float64), join_uses(uses)
+    squared = gradient.squared_norms()
+    np.testing.assert_allclose(squared, (expected**2).sum((1, 2)), rtol=1e-4, atol=1e-5)
+    factors = clipping_factors(squared, 1.0, lambda norms: norms)
+    clipped = [unit / max(np.linalg.norm(unit), 1) for unit in expected[int(poisoned) :]]
+    np.testing.assert_allclose(gradient.add_to(None, factors).numpy(), np.sum(clipped, axis=0), atol=1e-4)
+
+
+@given(st.integers(0, 1000), st.sampled_from([1e-2, 1e-3, 1e-4]))
+def test_nearly_equal_rows_of_opposite_sign_keep_their_norm(seed, gap):
+    rng = np.random.default_rng(seed)
+    left, right = rng.normal(size=(2, 1, 6, 64))
+    left = np.concatenate([left, left + gap * rng.normal(size=left.shape)], axis=1).astype(np.float32)
+    right = np.concatenate([right, -right], axis=1).astype(np.float32)
+    exact = ((left[0].astype(np.float64).T @ right[0]) ** 2).sum()
+    np.testing.assert_allclose(Outer(paddle.to_tensor(left), paddle.to_tensor(right)).squared_norms(), [exact], 1e-5)
+
+
+def test_factors_use_the_sum_over_peers_and_drop_what_is_not_finite():
+    factors = clipping_factors(np.array([0, 0.25, 4, np.nan, np.inf]), 2.0, lambda norms: 4 * norms)
+    assert factors.tolist() == [1, 1, 0.5, 0, 0]

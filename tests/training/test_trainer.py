@@ -1,0 +1,51 @@
+"""The trainer against PyTorch, which shares nothing with it, not even the model's own backward functions."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ppdp.audit import checks
+from ppdp.audit.bench import BATCH_SIZE
+from ppdp.backend.mesh import Mesh
+from ppdp.config import ModelConfig
+from ppdp.models import load_source
+from ppdp.models.export import write_model
+from tests.engine.scenarios import BERT, CLASSIFY, LLAMA, make_bench, small_config
+
+
+@pytest.mark.parametrize("overrides", [[], [LLAMA], [BERT, *CLASSIFY]], ids=["gpt", "llama", "bert"])
+def test_two_clipped_adamw_steps_equal_a_loop_in_transformers(overrides, tmp_path):
+    bench = make_bench(small_config(*overrides, "model.dropout=0"), Mesh(), tmp_path / "tokens")
+    labels, bound = bench.spec.labels, 0.3
+    rows = {unit: bench.store.unit(unit)[0][0] for unit in range(16)}
+    # No windows to draw, and no token 0, which transformers' BERT takes for padding.
+    units = [unit for unit, row in rows.items() if len(row.tokens) <= 12 and row.tokens.all()]
+    (tmp_path / "start").mkdir()
+    write_model(bench.spec, bench.weights.get, tmp_path / "start", "hf")
+    kind = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(tmp_path / "start").double().eval()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, eps=1e-3, weight_decay=0.1)
+    settings = ["name=adamw", "learning_rate=0.05", "epsilon=1e-3", "weight_decay=0.1"]
+    trainer = bench.trainer(*(f"optimizer.{setting}" for setting in settings), bound=bound)
+
+    for _ in range(2):
+        trainer.step(np.array(units))
+        total = [torch.zeros_like(parameter) for parameter in model.parameters()]
+        for unit in units:
+            row = rows[unit]
+            tokens = torch.tensor(row.tokens[None].astype(np.int64))
+            loss = model(tokens, labels=torch.tensor([row.label]) if labels else tokens).loss
+            gradient = torch.autograd.grad(loss, list(model.parameters()))
+            norm = torch.cat([part.flatten() for part in gradient]).norm()
+            assert norm > bound
+            total = [before + part * bound / norm for before, part in zip(total, gradient, strict=True)]
+        for parameter, part in zip(model.parameters(), total, strict=True):
+            parameter.grad = part / BATCH_SIZE
+        optimizer.step()
+
+    model.float().save_pretrained(tmp_path / "end")
+    end = load_source(ModelConfig(name_or_path=str(tmp_path / "end")), None)
+    expected = checks.difference({name: end.read(name) for name in bench.weights}, bench.weights)
+    found = checks.difference(bench.whole_weights(trainer), bench.weights)
+    assert checks.worst_error(found, expected) < checks.TOLERANCE
