@@ -1,0 +1,30 @@
+# distilgpt2, tuned privately with LoRA on prompts and responses. Run it from the repository's root.
+# The sample rows are made up. They show the format, and are too few to learn much from under noise.
+#
+# For E2E:
+#   ppdp train configs/sft.yaml data.train=e2e/devset.csv data.validation=e2e/testset_w_refs.csv \
+#     data.prompt_field=mr data.response_field=ref data.max_validation_units=200 \
+#     train.batch_size=32 train.max_steps=16
+recipe: sft
+model:
+  name_or_path: distilbert/distilgpt2
+  dropout: 0.0
+  lora: {rank: 4, alpha: 16}
+data:
+  train: examples/sft/made_up_train.jsonl
+  validation: examples/sft/made_up_validation.jsonl
+  prompt_template: "{prompt}\n"
+  max_seq_len: 128
+privacy:
+  target_epsilon: 8
+  delta: 1e-5
+  max_grad_norm: 1.0
+optimizer:
+  learning_rate: 4e-3
+  schedule: linear
+train:
+  batch_size: 8  # on real data, as large as time allows: the noise is divided by it
+  micro_batch_size: 8
+  max_steps: 8
+  eval_steps: 8
+  output_dir: out/sft
