@@ -3,9 +3,13 @@
 import importlib.metadata
 import importlib.util
 
+import psutil
+
 from ppdp.backend.processes import Launch, quieten_paddle
 from ppdp.config import Config
 from ppdp.errors import ConfigError
+
+_PROCESS_BYTES = 200 << 20  # less than Paddle alone takes
 
 
 def _has_gpu_build() -> bool:
@@ -36,3 +40,8 @@ def check_devices(config: Config) -> None:
     processes = launch.local_size if launch else config.parallel.processes
     if gpus and processes > gpus:
         raise ConfigError(f"The layout needs {processes} GPUs on this host, which has {gpus}. Lower the degrees.")
+    if processes > (room := psutil.virtual_memory().total // _PROCESS_BYTES):
+        raise ConfigError(
+            f"The degrees multiply to {processes:,} processes on this host, whose memory holds at most {room:,}. "
+            "Lower them, or use several hosts."
+        )

@@ -31,17 +31,26 @@ def _library() -> ctypes.CDLL | None:
     return library if exported else None
 
 
+def _context(library: ctypes.CDLL, group_id: int) -> int | None:
+    name = str(group_id).encode()
+    manager = ctypes.addressof(ctypes.c_char.in_dll(library, _MANAGER))
+    find = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)((_FIND_CONTEXT, library))
+    wrapper = find(manager, ctypes.byref(_CppString(name, len(name))))
+    return ctypes.c_void_p.from_address(wrapper + _CONTEXT_OFFSET).value
+
+
+def timeout_milliseconds(group_id: int) -> int | None:
+    """What Gloo itself reports; None on a build that has not been checked."""
+    if (library := _library()) is None:
+        return None
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)((_GET_TIMEOUT, library))(_context(library, group_id))
+
+
 def set_timeout(group_id: int, seconds: int) -> None:
-    if library := _library():
-        pointer, milliseconds = ctypes.c_void_p, ctypes.c_int64
-        name = str(group_id).encode()
-        manager = ctypes.addressof(ctypes.c_char.in_dll(library, _MANAGER))
-        find = ctypes.CFUNCTYPE(pointer, pointer, pointer)((_FIND_CONTEXT, library))
-        wrapper = find(manager, ctypes.byref(_CppString(name, len(name))))
-        context = pointer.from_address(wrapper + _CONTEXT_OFFSET).value
-        if ctypes.CFUNCTYPE(milliseconds, pointer)((_GET_TIMEOUT, library))(context) == _DEFAULT_MILLISECONDS:
-            ctypes.CFUNCTYPE(None, pointer, milliseconds)((_SET_TIMEOUT, library))(context, seconds * 1000)
-            return
+    if (library := _library()) and timeout_milliseconds(group_id) == _DEFAULT_MILLISECONDS:
+        setter = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)((_SET_TIMEOUT, library))
+        setter(_context(library, group_id), seconds * 1000)
+        return
     warnings.warn(
         "On this Paddle build, a rank that waits over 30 s for another ends the run. Install paddlepaddle==3.3.1.",
         stacklevel=1,

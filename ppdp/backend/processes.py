@@ -1,14 +1,18 @@
 """What a process learns from its launcher, and what a launcher must tell it. Imports no Paddle."""
 
+import contextlib
 import ctypes
 import os
 import signal
 import socket
+import stat
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 _PR_SET_PDEATHSIG = 1
+_SUPERVISOR = "PPDP_SUPERVISOR_PID"
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Launch:
     rank: int
     size: int
     local_size: int
+    local_rank: int = 0
 
     @classmethod
     def from_environment(cls) -> "Launch | None":
@@ -23,7 +28,8 @@ class Launch:
         if "PADDLE_TRAINER_ID" not in os.environ:
             return None
         size = int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
-        return cls(int(os.environ["PADDLE_TRAINER_ID"]), size, int(os.environ.get("PADDLE_LOCAL_SIZE", size)))
+        rank, local_size = int(os.environ["PADDLE_TRAINER_ID"]), int(os.environ.get("PADDLE_LOCAL_SIZE", size))
+        return cls(rank, size, local_size, int(os.environ.get("PADDLE_LOCAL_RANK", rank % local_size)))
 
 
 def free_port() -> int:
@@ -45,6 +51,7 @@ def worker_environments(size: int) -> list[dict[str, str]]:
             "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),
             "FLAGS_selected_gpus": str(rank),
+            _SUPERVISOR: str(os.getpid()),
         }
         for rank in range(size)
     ]
@@ -53,11 +60,28 @@ def worker_environments(size: int) -> list[dict[str, str]]:
 def die_with_parent() -> None:
     """Has Linux kill this process when its launcher dies, however that happens."""
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
-    parent = os.getppid()
+    parent = int(os.environ.pop(_SUPERVISOR, os.getppid()))
     if prctl:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:
+        if os.getppid() != parent or _adopted_by_init():  # it died while this process was starting
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _adopted_by_init() -> bool:
+    """Paddle's launcher gives each rank a session, and tells it no process id. In a container it may be process 1."""
+    if "PADDLE_LOG_DIR" not in os.environ or os.getppid() != 1 or os.getsid(0) != os.getpid():
+        return False
+    try:
+        return not Path("/proc/1/exe").samefile("/proc/self/exe")
+    except OSError:
+        return True  # it belongs to another user
+
+
+def protect_launcher_log() -> None:
+    """The launcher keeps a rank's output, which the guarantee does not cover, in a file that anyone may read."""
+    with contextlib.suppress(OSError):
+        if "PADDLE_LOG_DIR" in os.environ and stat.S_ISREG(os.fstat(1).st_mode):
+            os.fchmod(1, 0o600)
 
 
 def quieten_paddle() -> None:

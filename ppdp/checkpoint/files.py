@@ -14,6 +14,7 @@ from ppdp.errors import CheckpointError
 
 MAX_JSON_BYTES = 16 << 20
 MAX_JSON_DEPTH = 200
+DRAFTS = ".*.ppdp-tmp"
 
 
 @contextmanager
@@ -59,7 +60,7 @@ def write_synced(path: Path, content: bytes, mode: str = "xb") -> None:
 
 def write_atomically(path: Path, content: bytes) -> None:
     """After a crash the file holds its old content or its new, never a part."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.ppdp-tmp")
     with writing(path):
         try:
             make_folder(path.parent)

@@ -29,6 +29,8 @@ class StoredModel:
     tokenizer: Tokenizer
     privacy: dict[str, Any] | None
     """privacy.json's content; None for a model that ppdp did not train."""
+    prompt_template: str | None = None
+    """What training wrapped each prompt in. Only a checkpoint records it."""
 
 
 def open_model(path_or_name: str | Path) -> StoredModel:
@@ -55,7 +57,11 @@ def checkpoint_model(checkpoint: Checkpoint) -> StoredModel:
     def read(name: str, box: Box | None = None) -> np.ndarray:
         return checkpoint.read(name, box).astype(np.float32, copy=False)
 
-    return StoredModel(_checked_spec(checkpoint), read, load_tokenizer(checkpoint.path), privacy_spent(checkpoint))
+    spec, tokenizer = _checked_spec(checkpoint), load_tokenizer(checkpoint.path)
+    template = checkpoint.state.settings.get("data.prompt_template")
+    return StoredModel(
+        spec, read, tokenizer, privacy_spent(checkpoint), template if isinstance(template, str) else None
+    )
 
 
 def privacy_spent(checkpoint: Checkpoint) -> dict[str, Any]:

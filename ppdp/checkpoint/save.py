@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ValidationError
 
-from ppdp.checkpoint.files import make_folder, read_json, sync, write_synced, writing
+from ppdp.checkpoint.files import DRAFTS, make_folder, read_json, sync, write_synced, writing
 from ppdp.checkpoint.load import DTYPES, is_good, last_good_checkpoint, list_checkpoints
 from ppdp.checkpoint.manifest import MANIFEST, Manifest, RunState, encode_manifest, first_problem
 from ppdp.errors import CheckpointError
@@ -41,12 +41,18 @@ def staging_folder(run: Path, step: int) -> Path:
 
 
 def begin(run: Path, step: int) -> None:
-    """Clears what an interrupted save or prune left, and makes the staging folder."""
+    clear_leftovers(run)
     with writing(run / f"step_{step}"):
         make_folder(run)
-        for leftover in [*run.glob(f"{_SAVING}step_*"), *run.glob(f"{_REMOVING}step_*")]:
-            _delete(leftover)
         staging_folder(run, step).mkdir()
+
+
+def clear_leftovers(run: Path) -> None:
+    """Removes what an interrupted save, prune or file replacement left. The caller holds the run's lock."""
+    with writing(run):
+        for pattern in (f"{_SAVING}step_*", f"{_REMOVING}step_*", DRAFTS):
+            for leftover in list(run.glob(pattern)):
+                _delete(leftover)
 
 
 def write_shard(staging: Path, rank: int, slices: Iterable[Slice]) -> None:
@@ -170,8 +176,13 @@ def _make_way(final: Path) -> None:
         return
     if is_good(final):
         raise CheckpointError(f"{final} already exists and is never overwritten. Choose a new train.output_dir.")
-    names = (final.with_name(f"{final.name}.unusable-{number}") for number in itertools.count(1))
-    final.rename(next(name for name in names if not os.path.lexists(name)))
+    set_aside(final)
+
+
+def set_aside(step_folder: Path) -> None:
+    names = (step_folder.with_name(f"{step_folder.name}.unusable-{number}") for number in itertools.count(1))
+    with writing(step_folder):
+        step_folder.rename(next(name for name in names if not os.path.lexists(name)))
 
 
 def _delete(path: Path) -> None:

@@ -23,6 +23,7 @@ class Spent(BaseModel):
     sample_rate: Amount | None = None
     max_grad_norm: Amount | None = None
     steps: Size | None = None
+    attempted_steps: Size | None = None
     planned_steps: Size | None = None
     unit: str | None = None
     units: Size | None = None

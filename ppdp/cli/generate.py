@@ -11,7 +11,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a run, step or merged folder, or a hub name")
-    parser.add_argument("--prompt", required=True, metavar="TEXT", help="as typed: data.prompt_template is not applied")
+    parser.add_argument("--prompt", required=True, metavar="TEXT", help="a run's data.prompt_template wraps it")
+    parser.add_argument("--raw", action="store_true", help="take the prompt as typed, without that template")
     parser.add_argument("--max-new-tokens", type=int, default=64, metavar="N", help="default: 64")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--temperature", type=float, default=1.0, metavar="T", help="default: 1; 0 is greedy")
@@ -39,9 +40,11 @@ def run(args: argparse.Namespace) -> None:
     except UnicodeEncodeError:
         raise ConfigError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
     stored = open_model(args.model)
-    tokenizer = stored.tokenizer
+    tokenizer, text = stored.tokenizer, args.prompt
+    if stored.prompt_template and not (args.raw or args.chat):
+        text = stored.prompt_template.replace("{prompt}", text)
     try:
-        prompt = tokenizer.encode_prompt(args.prompt, chat=args.chat)
+        prompt = tokenizer.encode_prompt(text, chat=args.chat)
     except RecordError:
         raise ConfigError("The model's chat template refuses a lone user message. Leave out --chat.") from None
     tokens = generate(
@@ -55,12 +58,12 @@ def run(args: argparse.Namespace) -> None:
         seed=args.seed,
         vocab_size=tokenizer.vocab_size,
     )
-    if args.chat or not args.prompt:
+    if args.chat or not text:
         _show(tokenizer.decode(tokens))
     else:
         # Decoded with the prompt, since the space before a word may depend on the token before it.
         whole, start = tokenizer.decode(prompt + tokens), tokenizer.decode(prompt)
-        _show(args.prompt + whole[len(start) :] if whole.startswith(start) else whole)
+        _show(text + whole[len(start) :] if whole.startswith(start) else whole)
     if len(tokens) < args.max_new_tokens and len(prompt) + len(tokens) == stored.spec.architecture.max_positions:
         print(f"Stopped at the model's limit of {len(prompt) + len(tokens)} positions.", file=sys.stderr)
 

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ppdp.backend.processes import Launch, die_with_parent, protect_launcher_log
 from ppdp.cli.arguments import add_config
 
 if TYPE_CHECKING:
@@ -22,9 +23,11 @@ def run(args: argparse.Namespace) -> None:
 
 def train_here(load: Callable[[], "Config"]) -> None:
     """As one rank if Paddle's launcher started this process, and otherwise as the parent of all ranks."""
-    from ppdp.backend.processes import Launch
+    if launch := Launch.from_environment():
+        die_with_parent()  # before the slow imports
+        protect_launcher_log()
     from ppdp.training.start import train, train_as_launched
 
-    if launch := Launch.from_environment():
+    if launch:
         train_as_launched(load, launch)
     train(load())

@@ -1,8 +1,9 @@
 """Every setting, with its type, range and default. docs/config.md explains them."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _refuse_bool(value: Any) -> Any:
@@ -12,15 +13,26 @@ def _refuse_bool(value: Any) -> Any:
 
 
 def _whole_number(value: Any) -> Any:
-    """PyYAML reads `1e4` as text."""
+    """Lets `1e4` stand for 10000."""
     try:
         return float(value) if isinstance(value, str) and "e" in value.lower() else _refuse_bool(value)
     except ValueError:
         return _refuse_bool(value)
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
-Natural = Annotated[int, Field(ge=0), BeforeValidator(_whole_number)]
+def _usable_path(value: str) -> str:
+    if not value.strip() or "\0" in value:
+        raise ValueError("it should be a name or a path")
+    try:
+        Path(value).expanduser()
+    except RuntimeError:
+        raise ValueError("that user has no home folder; write ~/ for your own") from None
+    return value
+
+
+Location = Annotated[str, AfterValidator(_usable_path)]
+Count = Annotated[int, Field(ge=1, le=10**12), BeforeValidator(_whole_number)]
+Natural = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_whole_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_refuse_bool)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_refuse_bool)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_bool)]
@@ -36,16 +48,16 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
-    name_or_path: str
-    tokenizer: str | None = None
+    name_or_path: Location
+    tokenizer: Location | None = None
     dropout: Fraction | None = None
     lora: LoraConfig | None = None
     sizes: dict[str, Count] = {}
 
 
 class DataConfig(Section):
-    train: str
-    validation: str | None = None
+    train: Location
+    validation: Location | None = None
     max_seq_len: Annotated[Count, Field(ge=2)] = 128
     text_field: str = "text"
     prompt_field: str = "prompt"
@@ -56,7 +68,7 @@ class DataConfig(Section):
     user_field: str = "user"
     messages_field: str = "messages"
     prompt_template: str | None = None
-    labels: list[str] | str | None = None
+    labels: list[str] | Location | None = None
     encoding: str | None = None
     delimiter: str | None = None
     text_records: Literal["line", "paragraph", "file"] = "line"
@@ -71,7 +83,7 @@ class ParallelConfig(Section):
     sharding_stage: Annotated[Count, Field(le=3)] = 1
     recompute: bool = False
     offload: bool = False
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=4096)] | None = None
 
     @property
     def data_ranks(self) -> int:
@@ -85,13 +97,13 @@ class ParallelConfig(Section):
 class PrivacyConfig(Section):
     enabled: bool = True
     target_epsilon: Positive | None = None
-    noise_multiplier: NonNegative | None = None
+    noise_multiplier: Annotated[NonNegative, Field(le=1e6)] | None = None
     delta: Annotated[Positive, Field(lt=1)] = 1e-5
     max_grad_norm: Positive = 1.0
     unit: Literal["record", "sequence", "user"] = "record"
     max_records_per_user: Count = 4
     units: Count | None = None
-    key_file: str | None = None
+    key_file: Location | None = None
 
     @model_validator(mode="after")
     def _one_budget(self) -> "PrivacyConfig":
@@ -117,17 +129,17 @@ class OptimizerConfig(Section):
 class TrainConfig(Section):
     batch_size: Count = 256
     micro_batch_size: Count = 8
-    max_steps: Count | None = None
-    epochs: Positive | None = None
+    max_steps: Annotated[Count, Field(le=10**9)] | None = None
+    epochs: Annotated[Positive, Field(le=1e6)] | None = None
     seed: Natural = 1234
     dtype: Literal["float32", "bfloat16"] = "float32"
-    output_dir: str = "out/run"
+    output_dir: Location = "out/run"
     log_steps: Count = 1
     log_private_metrics: bool = False
     eval_steps: Natural = 50
     save_steps: Natural = 50
     keep_checkpoints: Count | None = None
-    resume_from: str | None = None
+    resume_from: Location | None = None
     visualdl: bool = False
 
     @model_validator(mode="after")

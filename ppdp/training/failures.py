@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ppdp.errors import UserError
 
-_LOST_PEER = re.compile(r"gloo|nccl|tcp_utils|tcp_store|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+LOST = "lost contact with another rank"
+_LOST_PEER = re.compile(r"gloo/transport|tcp_utils|tcp_store|Connection (closed|reset) by|remote process exited")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ def describe(error: BaseException, rank: int) -> Failure:
     if isinstance(error, UserError):
         return Failure(rank, str(error), 2)
     return Failure(rank, f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}", 1)
+
+
+def describe_loss(rank: int) -> Failure:
+    """Gloo's own words are left out: it calls a closed socket a timeout."""
+    return Failure(rank, f"Rank {rank} {LOST}, which crashed, was killed or is cut off. See that rank's log.", 1)
 
 
 def record(failure: Failure, logs: Path) -> None:

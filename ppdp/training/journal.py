@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ppdp.checkpoint.spent import parse_spent
 from ppdp.training.job import Job
 from ppdp.training.ledger import Ledger
 from ppdp.training.metrics import MetricsLog
@@ -17,11 +18,12 @@ class Journal:
         self._log_steps = job.config.train.log_steps
         self._ledger = Ledger(run.path / LEDGER_FILE)
         self._lost_steps = max(self._ledger.steps_taken - first_step, 0)
-        self._declared = first_step
+        self._first_step = self._declared = first_step
         kept = first_step if job.checkpoint else -1
         board = run.path / "visualdl" if job.config.train.visualdl else None
         self._public = MetricsLog(run.path / "metrics.jsonl", kept, board)
         self._private = MetricsLog(run.private / "metrics.jsonl", kept)
+        self._plan.epsilon_after(first_step + 1)  # the accountant's slow start must not skew the time left
         self._progress = Progress(first_step, self._plan.steps)
 
     def privacy(self, step: int) -> dict[str, Any]:
@@ -32,6 +34,7 @@ class Journal:
         if step > self._declared:
             self._declared = min(step + -step % self._log_steps, self._plan.steps)
             self._run.write_json(PRIVACY_FILE, self.privacy(self._declared))
+            self._progress.show({"epsilon": self._plan.epsilon_after(self._declared)})
         self._ledger.record(step)
 
     def before_training(self, evaluation: dict[str, float]) -> None:
@@ -45,21 +48,25 @@ class Journal:
         epsilon = self._plan.epsilon_after(step)
         self._public.write({"step": step, "epsilon": epsilon, "learning_rate": result.learning_rate, **evaluation})
         self._private.write({"step": step, "step_seconds": seconds, "tokens": result.tokens, **result.private_metrics})
-        figures: dict[str, Any] = {"epsilon": epsilon}
-        if "loss" in result.private_metrics:
-            figures["loss"] = result.private_metrics["loss"]
-        self._progress.log(step, figures, evaluation)
+        loss = {name: value for name, value in result.private_metrics.items() if name == "loss"}
+        self._progress.show(loss)
+        self._progress.log(step, {"epsilon": epsilon, **loss}, evaluation)
 
-    def finish(self, step: int) -> None:
+    def close(self) -> None:
         self._progress.close()
         self._public.close()
+
+    def finish(self, step: int) -> None:
+        """Once `step` is saved."""
+        self._progress.show({"epsilon": self._plan.epsilon_after(step)})
+        self.close()
+        if step == self._first_step:
+            say("Stopped before taking a step. Run the same command to go on.")
+            return
         privacy = self.privacy(step)
         self._run.write_json(PRIVACY_FILE, privacy)
-        spent = f"epsilon {float(privacy['epsilon']):.4g} at delta {self._plan.delta:g}"
-        if self._lost_steps and self._plan.enabled:
-            spent += f" ({float(privacy['epsilon_including_lost_steps']):.4g} with the steps lost in crashes)"
-        saved = self._run.path / f"step_{step}"
+        spent, saved = parse_spent(privacy, PRIVACY_FILE).summary(), self._run.path / f"step_{step}"
         if step < self._plan.steps:
-            say(f"Stopped after step {step}, at {spent}. Saved {saved}; run the same command to resume.")
+            say(f"Stopped after step {step}, with {spent}. Saved {saved}; run the same command to resume.")
         else:
-            say(f"Finished {step} steps, at {spent}. Saved {saved}.")
+            say(f"Finished {step} steps, with {spent}. Saved {saved}.")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ppdp.checkpoint.files import jsonable, read_json
+from ppdp.checkpoint.spent import parse_spent
 from ppdp.privacy.accounting import ACCOUNTANT
 from ppdp.privacy.plan import PrivacyPlan
 
@@ -44,8 +45,7 @@ class PrivacyRecord:
 
 def already_spent(model_folder: Path | None) -> list[dict[str, Any]]:
     """The records of every ppdp run behind a model, oldest first."""
-    record = read_json(model_folder / PRIVACY_FILE) if model_folder else None
-    if record is None:
+    if model_folder is None or (record := read_json(model_folder / PRIVACY_FILE)) is None:
         return []
-    earlier = record.pop("earlier", None)
-    return [*(one for one in earlier if isinstance(one, dict)), record] if isinstance(earlier, list) else [record]
+    parse_spent(record, model_folder / PRIVACY_FILE)
+    return [*record.pop("earlier", []), record]

@@ -1,65 +1,49 @@
-"""Decides where a run continues from, and refuses any change that its accounting would not cover."""
+"""Finds where a run continues from, and what was attempted before it."""
 
-import hashlib
-import json
+import os
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ppdp import __version__
 from ppdp.checkpoint.files import read_json
-from ppdp.checkpoint.load import Checkpoint, last_good_checkpoint, list_checkpoints, open_checkpoint
+from ppdp.checkpoint.load import Checkpoint, find_checkpoint, last_good_checkpoint, list_checkpoints, open_checkpoint
+from ppdp.checkpoint.manifest import MANIFEST
+from ppdp.checkpoint.save import set_aside
+from ppdp.checkpoint.spent import Spent, parse_spent
 from ppdp.config import Config, load_config
 from ppdp.errors import CheckpointError
-from ppdp.privacy.plan import PrivacyPlan
+from ppdp.training.changes import result_settings
 from ppdp.training.ledger import Ledger
-from ppdp.training.privacy_record import LEDGER_FILE
-from ppdp.training.run_folder import RunFolder
-
-DIGESTS_FILE = "private/digests.json"
-CONFIG_FILE = "config.yaml"
-NEW_RUN = "Restore it to resume, or choose a new train.output_dir to start another run."
-
-_PATHS = {"model.name_or_path", "model.tokenizer", "data.train", "data.validation", "data.labels", "privacy.key_file"}
-_NEUTRAL_IN_TRAIN = (
-    "micro_batch_size output_dir resume_from log_steps log_private_metrics eval_steps save_steps keep_checkpoints "
-    "visualdl"
-)
-_NEUTRAL = {*_PATHS, "data.max_validation_units", *(f"train.{name}" for name in _NEUTRAL_IN_TRAIN.split())}
-_LENGTH = {"train.max_steps", "train.epochs", "privacy.target_epsilon", "privacy.noise_multiplier"}
+from ppdp.training.privacy_record import LEDGER_FILE, PRIVACY_FILE
+from ppdp.training.run_folder import CONFIG_FILE, RunFolder
 
 
-def result_settings(config: Config) -> dict[str, Any]:
-    """The settings that shape the trained weights, by dotted name."""
-    sections = config.model_dump(exclude={"parallel", "recipe"})
-    flat = {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
-    return {"recipe": config.recipe} | {key: value for key, value in flat.items() if key not in _NEUTRAL}
+@dataclass(frozen=True)
+class History:
+    """What a run must agree with: its checkpoint, or steps that were taken and never saved."""
 
-
-def run_digest(config: Config, data_digest: str, weights_digest: str) -> str:
-    """What a key file's key is bound to, so that a changed run gets new noise."""
-    content = [__version__, data_digest, weights_digest, result_settings(config)]
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-def stored_config(run: RunFolder) -> Config | None:
-    path = run.path / CONFIG_FILE
-    return load_config(path) if path.exists() else None
+    folder: Path
+    settings: dict[str, Any]
+    spent: Spent
+    attempts: int
+    """Steps begun in `folder`, lost ones too."""
 
 
 def find_start(config: Config, run: RunFolder) -> Checkpoint | None:
     """The checkpoint to continue from, checked whole; None for a run that begins at step 0."""
-    own = list_checkpoints(run.path)
-    if config.train.resume_from is None:
+    own, wanted = list_checkpoints(run.path), config.train.resume_from
+    if wanted is None:
         return open_checkpoint(run.path) if own else None
-    stored, newest = stored_config(run), last_good_checkpoint(run.path)
-    if stored and stored.train.resume_from == config.train.resume_from:  # the same command again
-        return open_checkpoint(newest or config.train.resume_from)
-    origin = open_checkpoint(config.train.resume_from)
-    if origin.path.resolve().parent == run.path.resolve():
-        used = newest is not None and newest.resolve() != origin.path.resolve()
-    else:
-        used = bool(own) or Ledger(run.path / LEDGER_FILE).steps_taken > 0
-    if used:
+    named = find_checkpoint(Path(wanted).expanduser())
+    if named and any(_same(named, path) for path in own):
+        good = last_good_checkpoint(run.path)
+        if good and _same(named, good):
+            return Checkpoint(good, verify=False)
+    stored = run.path / CONFIG_FILE
+    if stored.exists() and load_config(stored).train.resume_from == wanted:  # the same command again
+        return open_checkpoint(run.path if own else wanted)
+    origin = open_checkpoint(wanted)
+    if own or _attempts(run.path):
         raise CheckpointError(
             f"{run.path} already holds steps that resuming from {origin.path} would overwrite. "
             "Choose a new train.output_dir, or leave out train.resume_from."
@@ -67,43 +51,44 @@ def find_start(config: Config, run: RunFolder) -> Checkpoint | None:
     return origin
 
 
-def check_settings(before: dict[str, Any], config: Config, folder: Path, finished: bool) -> None:
-    """The length and budget are judged by `check_plan`. The optimizer's rates cost no privacy, and may change."""
-    for key, value in result_settings(config).items():
-        free = key in _LENGTH or (key.startswith("optimizer.") and key != "optimizer.name" and not finished)
-        if not free and before.get(key, value) != value:
-            raise CheckpointError(f"{folder} holds a run with {key} = {before[key]!r}, not {value!r}. {NEW_RUN}")
+def find_history(run: RunFolder, start: Checkpoint | None) -> History | None:
+    if start:
+        folder = run.path if _same(start.path.parent, run.path) else start.path.resolve().parent
+        spent = _full_record(start.state.privacy, start.path / MANIFEST)
+        return History(folder, start.state.settings, spent, max(spent.attempted_steps or 0, _attempts(folder)))
+    if attempts := _attempts(run.path):
+        spent = _full_record(run.read_json(PRIVACY_FILE), run.path / PRIVACY_FILE)
+        return History(run.path, result_settings(load_config(run.path / CONFIG_FILE)), spent, attempts)
+    return None
 
 
-def check_plan(before: dict[str, Any], plan: PrivacyPlan, folder: Path) -> None:
-    """The accountant composes equal steps, so only their number may change."""
-    for name in ("units", "sample_rate", "noise_multiplier"):
-        if before[name] != getattr(plan, name):
-            raise CheckpointError(
-                f"{folder} holds a run with {name} {before[name]:g}, but these settings and data give "
-                f"{getattr(plan, name):g}, and one epsilon cannot cover both. {NEW_RUN}"
-            )
+def take_over(history: History, start: Checkpoint | None, run: RunFolder) -> None:
+    """Makes this folder's ledger count every earlier attempt, and `start` its newest checkpoint."""
+    ledger = Ledger(run.path / LEDGER_FILE)
+    if history.folder != run.path or ledger.steps_taken < history.attempts:
+        ledger.start(history.attempts)
+    for path in reversed(list_checkpoints(run.path)):
+        if start is None or _same(path, start.path):
+            break
+        set_aside(path)  # `find_start` passes over only those that cannot be loaded
 
 
-def check_digests(digests: dict[str, str], folder: Path, keyed: bool) -> list[str]:
-    """Returns warnings. Without the old run's private folder nothing can be compared, and epsilon still holds."""
-    before = read_json(folder / DIGESTS_FILE)
-    if before is None:
-        return [f"{folder / DIGESTS_FILE} is missing, so the data cannot be compared with the earlier run's."]
-    for name, what in (("data", "training data"), ("weights", "starting model")):
-        if before.get(name) != digests[name]:
-            raise CheckpointError(f"The {what} has changed since the run in {folder} began. {NEW_RUN}")
-    if keyed and before.get("run") != digests["run"]:
+def _same(first: Path, second: Path) -> bool:
+    return os.path.realpath(first) == os.path.realpath(second)
+
+
+def _attempts(folder: Path) -> int:
+    """privacy.json runs ahead of the ledger, so it can stand in for one that was not copied with the run."""
+    if os.path.lexists(folder / LEDGER_FILE):
+        return Ledger(folder / LEDGER_FILE).steps_taken
+    content = read_json(folder / PRIVACY_FILE)
+    return 0 if content is None else _full_record(content, folder / PRIVACY_FILE).attempted_steps or 0
+
+
+def _full_record(content: dict[str, Any] | None, source: Path) -> Spent:
+    needed = ("epsilon", "attempted_steps", "planned_steps", "units", "sample_rate", "noise_multiplier")
+    if content is None or any(content.get(name) is None for name in needed):
         raise CheckpointError(
-            f"The settings or ppdp's version have changed since the run in {folder} began, so privacy.key_file "
-            "cannot repeat it. Restore them, or set privacy.key_file=null to go on with fresh noise."
+            f"{source} is missing, or is not the record of a ppdp run. Restore it, or choose a new train.output_dir."
         )
-    return []
-
-
-def carry_ledger(start: Checkpoint, run: RunFolder) -> None:
-    """Steps attempted in the checkpoint's own folder, lost ones too, count in this one."""
-    origin, ledger = start.path.resolve().parent, Ledger(run.path / LEDGER_FILE)
-    attempts = max(int(start.state.privacy["attempted_steps"]), Ledger(origin / LEDGER_FILE).steps_taken)
-    if origin != run.path.resolve() or ledger.steps_taken < attempts:
-        ledger.start(attempts)
+    return parse_spent(content, source)

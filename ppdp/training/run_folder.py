@@ -3,14 +3,17 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ppdp.checkpoint import files
 from ppdp.checkpoint.load import list_checkpoints
+from ppdp.checkpoint.manifest import FORMAT, MANIFEST, MAX_MANIFEST_BYTES
 from ppdp.errors import CheckpointError
+from ppdp.privacy.accounting import ACCOUNTANT
 
+CONFIG_FILE = "config.yaml"
 LOCK_FILE = ".ppdp.lock"
 """The first file of every run folder, so it also marks the folder as one."""
 _LITTER = {".DS_Store", ".gitignore", ".gitkeep", ".ipynb_checkpoints", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -44,8 +47,19 @@ class RunFolder:
         except OSError as error:
             raise CheckpointError(f"Cannot open {self.path}: {error.strerror}. Choose another folder.") from None
         # A copied run may have lost its hidden files.
-        ours = LOCK_FILE in names or {"config.yaml", "privacy.json"} <= names or list_checkpoints(self.path)
+        ours = LOCK_FILE in names or self._holds_our_files()
         return bool(names) and not ours
+
+    def _holds_our_files(self) -> bool:
+        """Other programs too write `privacy.json` and `step_<N>/manifest.json`, so the content decides."""
+        marks = [(path / MANIFEST, "format", FORMAT) for path in list_checkpoints(self.path)]
+        if os.path.lexists(self.path / CONFIG_FILE):
+            marks.append((self.path / "privacy.json", "accountant", ACCOUNTANT))
+        for path, key, value in marks:
+            with suppress(ValueError):
+                if files.load_object(path, MAX_MANIFEST_BYTES).get(key) == value:
+                    return True
+        return False
 
     @contextmanager
     def lock(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from ppdp.checkpoint import save
 from ppdp.checkpoint.manifest import RunState
 from ppdp.data.tokenizer import Tokenizer
 from ppdp.models import is_trainable, parameter_shapes
-from ppdp.training.resume import result_settings
+from ppdp.training.changes import result_settings
 from ppdp.training.trainer import Trainer
 
 

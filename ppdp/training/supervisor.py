@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ppdp.backend.processes import worker_environments
+from ppdp.checkpoint.files import writing
 from ppdp.errors import UserError
-from ppdp.training.failures import WorkerError, first_failure
+from ppdp.training.failures import LOST, WorkerError, first_failure
+from ppdp.training.stop_signals import stop_requests
 from ppdp.training.worker import CALL_FILE
 
 _GRACE_SECONDS = 2.0
@@ -23,31 +25,24 @@ def run_on_ranks(function: Callable[..., None], arguments: dict[str, Any], proce
     if processes == 1:
         function(**arguments)
         return
-    logs.mkdir(mode=0o700, parents=True, exist_ok=True)
     call = {"module": function.__module__, "function": function.__name__, "arguments": arguments}
-    (logs / CALL_FILE).write_text(json.dumps(call))
     workers: list[subprocess.Popen[bytes]] = []
-    stops: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        stops.append(number)
-        for worker in workers:
-            worker.terminate()
-
-    before = {number: signal.signal(number, pass_on) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        for rank, environment in enumerate(worker_environments(processes)):
-            if not stops:
-                workers.append(_start(rank, environment, logs))
-        statuses = _wait(workers)
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-    if any(status != 0 for status in statuses) or not statuses:
-        raise _explain(statuses, logs, bool(stops))
+    with stop_requests(lambda: None) as asked_to_stop:
+        try:
+            with writing(logs):
+                logs.mkdir(mode=0o700, parents=True, exist_ok=True)
+                for stale in logs.glob("failure-*.json"):
+                    stale.unlink()
+                (logs / CALL_FILE).write_text(json.dumps(call))
+                for rank, environment in enumerate(worker_environments(processes)):
+                    workers.append(_start(rank, environment, logs))
+            statuses = _wait(workers, asked_to_stop)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+        if any(status != 0 for status in statuses):
+            raise _explain(statuses, logs, asked_to_stop())
 
 
 def _start(rank: int, environment: dict[str, str], logs: Path) -> "subprocess.Popen[bytes]":
@@ -64,10 +59,14 @@ def _start(rank: int, environment: dict[str, str], logs: Path) -> "subprocess.Po
         )
 
 
-def _wait(workers: list["subprocess.Popen[bytes]"]) -> list[int | None]:
+def _wait(workers: list["subprocess.Popen[bytes]"], asked_to_stop: Callable[[], bool]) -> list[int | None]:
     """Until all have ended, or shortly after one has failed."""
-    deadline = float("inf")
+    deadline, told = float("inf"), False
     while True:
+        if asked_to_stop() and not told:
+            told = True
+            for worker in workers:
+                worker.terminate()
         statuses = [worker.poll() for worker in workers]
         if any(statuses):
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
@@ -79,15 +78,23 @@ def _wait(workers: list["subprocess.Popen[bytes]"]) -> list[int | None]:
 def _explain(statuses: list[int | None], logs: Path, stopped: bool) -> BaseException:
     if failure := first_failure(logs):
         return (UserError if failure.status == 2 else WorkerError)(failure.message)
-    if stopped:
+    if stopped and -signal.SIGTERM in statuses:  # it came before the first step
         return KeyboardInterrupt()
-    # A rank that could not record its error says it in its log. Gloo aborts the peers of one that was killed.
-    failed = [(rank, status) for rank, status in enumerate(statuses) if status]
-    rank, status = min(failed, key=lambda one: (one[1] != 2, one[1] > 0, one[1] == -signal.SIGABRT))
-    last_lines = "\n".join((logs / f"rank-{rank}.log").read_text(errors="replace").splitlines()[-15:])
+    # A rank that could not record its error says it in its log. Gloo aborts some peers of one that was killed.
+    failed = [(rank, status, _last_lines(logs, rank)) for rank, status in enumerate(statuses) if status]
+    rank, status, last_lines = min(failed, key=lambda one: (one[1] != 2, LOST in one[2], one[1] == -signal.SIGABRT))
     if status == 2:
-        return UserError(last_lines.rpartition("error: ")[2] or f"Rank {rank} could not write to {logs}. Free space.")
+        said = last_lines.partition("error: ")[2]
+        return UserError(said or f"Rank {rank} could not write to {logs}: the disk is full. Free some space.")
     if status > 0:
-        return WorkerError(f"Rank {rank} exited with status {status}:\n{last_lines}")
+        return WorkerError(f"Rank {rank} exited with status {status}.\n{last_lines}".rstrip())
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
     hint = " The system does this when memory runs out; see `ppdp plan`." if status == -signal.SIGKILL else ""
-    return WorkerError(f"Rank {rank} was killed by {signal.Signals(-status).name}.{hint}\n{last_lines}".rstrip())
+    return WorkerError(f"Rank {rank} was killed by {name}.{hint}\n{last_lines}".rstrip())
+
+
+def _last_lines(logs: Path, rank: int) -> str:
+    try:
+        return "\n".join((logs / f"rank-{rank}.log").read_text(errors="replace").splitlines()[-15:])
+    except OSError:
+        return ""

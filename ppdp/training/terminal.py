@@ -1,16 +1,18 @@
 """What a person sees: a summary, then one progress bar, or plain lines where there is no terminal."""
 
+import contextlib
 import math
+import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
+from ppdp.checkpoint.spent import parse_spent, round_up
 from ppdp.config import Config, ParallelConfig
 from ppdp.models import ModelSpec, is_trainable, parameter_shapes
-from ppdp.training.privacy_record import PrivacyRecord
+from ppdp.training.privacy_record import PRIVACY_FILE, PrivacyRecord
 
 
 def printable(text: str) -> str:
@@ -19,8 +21,20 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    tqdm.write(printable(text), file=sys.stdout)
-    sys.stdout.flush()
+    """Never fails: Ctrl-C also ends the `tee` that reads this, and the run must still be saved."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        tqdm.write(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+        sys.stdout.flush()
+    except OSError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+def say_stopping() -> None:
+    """Called from a signal handler, so it keeps clear of Python's buffers."""
+    with contextlib.suppress(OSError):
+        os.write(1, b"\n" * os.isatty(1) + b"Stopping once this step is finished and saved.\n")
 
 
 def describe_layout(parallel: ParallelConfig) -> str:
@@ -41,7 +55,7 @@ def describe_run(config: Config, spec: ModelSpec, record: PrivacyRecord) -> list
     privacy = "off"
     if plan.enabled:
         privacy = (
-            f"epsilon {plan.epsilon_after(plan.steps):.4g} at delta {plan.delta:g} for each {plan.unit}; "
+            f"{parse_spent(record.after(plan.steps, plan.steps), PRIVACY_FILE).summary()}; "
             f"noise multiplier {plan.noise_multiplier:.4g}, clipping bound {plan.max_grad_norm:g}"
         )
     lines = [
@@ -52,8 +66,8 @@ def describe_run(config: Config, spec: ModelSpec, record: PrivacyRecord) -> list
         f"Layout   {describe_layout(config.parallel)}",
     ]
     return lines + [
-        f"Earlier  the starting model has already spent epsilon {_number(spent.get('epsilon'))} at delta "
-        f"{_number(spent.get('delta'))}; for data in both runs, the budgets add"
+        f"Earlier  the starting model was already trained with {parse_spent(spent, PRIVACY_FILE).summary()}; "
+        "for data in both runs, the budgets add"
         for spent in record.earlier
     ]
 
@@ -67,17 +81,16 @@ def show_summary(
     say("\n".join(lines + [f"Warning: {warning}" for warning in warnings]))
 
 
-def _number(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def _figures(values: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {_number(value)}" for name, value in values.items())
+def _figures(values: dict[str, float]) -> str:
+    return ", ".join(
+        f"epsilon {round_up(value)}" if name == "epsilon" else f"{name} {value:.4g}" for name, value in values.items()
+    )
 
 
 class Progress:
     def __init__(self, first_step: int, steps: int) -> None:
         self._first_step, self._steps, self._began = first_step, steps, time.monotonic()
+        self._shown: dict[str, float] = {}
         self._bar = None
         if sys.stdout.isatty():
             layout = "{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}, {remaining} left"
@@ -87,10 +100,14 @@ class Progress:
         if self._bar is not None:
             self._bar.update()
 
-    def log(self, step: int, figures: dict[str, Any], evaluation: dict[str, float]) -> None:
+    def show(self, figures: dict[str, float]) -> None:
+        """On the bar only."""
+        self._shown |= figures
         if self._bar is not None:
-            self._bar.set_postfix_str(_figures(figures))
-        elif step > self._first_step:
+            self._bar.set_postfix_str(_figures(self._shown), refresh=False)
+
+    def log(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
+        if self._bar is None and step > self._first_step:
             left = (time.monotonic() - self._began) / (step - self._first_step) * (self._steps - step)
             say(f"step {step}/{self._steps}: {_figures(figures)}, {tqdm.format_interval(left)} left")
         if evaluation:

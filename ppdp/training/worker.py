@@ -1,9 +1,12 @@
 """A rank's process: `python -m ppdp.training.worker LOGS` runs the call that the supervisor left in LOGS."""
 
+import contextlib
 import importlib
 import json
 import os
+import signal
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -12,6 +15,7 @@ from ppdp.backend.cpu import tune_cpu
 from ppdp.backend.processes import Launch, die_with_parent, quieten_paddle
 from ppdp.config import Config
 from ppdp.training import failures
+from ppdp.training.terminal import printable
 
 if TYPE_CHECKING:
     from ppdp.backend.mesh import Mesh
@@ -25,24 +29,29 @@ def join_ranks(config: Config) -> "Mesh":
     tune_cpu(config.parallel.threads, launch.local_size if launch else 1)
     from ppdp.backend.mesh import start_mesh
 
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Paddle's own handler would report a stop as a crash
     return start_mesh(config.parallel)
 
 
-def run_rank(work: Callable[[], None], rank: int, logs: Callable[[], Path | None]) -> NoReturn:
-    """Runs `work` and exits. `logs` gives the folder where ranks leave their errors, once there is one."""
+def run_rank(work: Callable[[], None], rank: int, logs: Callable[[], Path | None], linger: float = 0) -> NoReturn:
+    """Runs `work` and exits. `logs` gives the folder where ranks leave their errors, once there is one.
+
+    A rank that only lost a peer stays for `linger` seconds: Paddle's launcher blames the first rank it finds dead.
+    """
     status = 0
     try:
         work()
     except Exception as error:
         failure, folder = failures.describe(error, rank), logs()
-        if failures.lost_a_peer(error):
-            cause = failures.first_failure(folder) if folder else None
-            lost = f"Rank {rank} lost another rank, which crashed or was killed ({str(error).strip()[-200:]})."
-            failure = cause or failures.Failure(rank, lost, 1)
+        if bystander := failures.lost_a_peer(error):
+            failure = (folder and failures.first_failure(folder)) or failures.describe_loss(rank)
         elif folder:
             failures.record(failure, folder)
-        print(f"error: {failure.message}", file=sys.stderr)
         status = failure.status
+        with contextlib.suppress(OSError):  # the log may be on the disk that is full
+            print(f"error: {printable(failure.message)}", file=sys.stderr, flush=True)
+        time.sleep(linger if bystander else 0)
     exit_now(status)
 
 

@@ -53,7 +53,7 @@ def test_a_foreign_folder_is_left_untouched(tmp_path, name):
 @pytest.mark.parametrize("names", [[".DS_Store", "lost+found"], ["config.yaml", "privacy.json"]])
 def test_litter_and_a_copied_run_are_not_foreign(tmp_path, names):
     for name in names:
-        (tmp_path / name).touch()
+        (tmp_path / name).write_text('{"accountant": "pld"}')
     assert not RunFolder(tmp_path).is_foreign()
 
 

@@ -1,0 +1,50 @@
+"""What the ranks run in the tests of resuming and of failures."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+from ppdp.backend.processes import Launch
+from ppdp.config import load_config
+from ppdp.errors import DataError
+from ppdp.training.run_folder import RunFolder
+from ppdp.training.start import prepared_together
+from ppdp.training.worker import join_ranks
+from tests.training.runs import after_step
+
+
+def take_legs(legs):
+    """Each leg is a run that resumes, and is stopped by a signal to the last rank alone."""
+    launch, mesh, layout = Launch.from_environment(), None, None
+
+    def stop():
+        if launch.rank == launch.size - 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    for overrides, last_step in legs:
+        config = load_config("run.yaml", overrides)
+        if config.parallel != layout:
+            mesh, layout = join_ranks(config), config.parallel
+        from ppdp.training.loop import run_job
+
+        with prepared_together(config, mesh.world) as job, after_step(last_step, stop):
+            run_job(job, RunFolder(config.train.output_dir), mesh)
+    _note_timeouts(mesh, launch.rank)
+    mesh.world.barrier()
+
+
+def _note_timeouts(mesh, rank):
+    from ppdp.backend.gloo_timeout import timeout_milliseconds
+
+    groups = [axis.group for axis in (mesh.world, mesh.dp, mesh.sharding, mesh.mp, mesh.pp) if axis.group]
+    Path(f"timeouts-{rank}.json").write_text(json.dumps([timeout_milliseconds(group.id) for group in groups]))
+
+
+def fail_on_last_rank(how):
+    mesh = join_ranks(load_config("run.yaml", ["parallel.dp_degree=2"]))
+    if mesh.world.rank == 1:
+        if how == "exit":
+            os._exit(7)
+        raise DataError("Line 3 is wrong.") if how == "mistake" else OSError("the gloo on rank one came unstuck")
+    mesh.world.barrier()
