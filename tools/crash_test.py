@@ -27,6 +27,7 @@ CONFIG = """
 model: {name_or_path: gpt-tiny, dropout: 0.1, sizes: {hidden_size: 16, num_heads: 2, num_layers: 2}}
 data: {train: data.txt, max_seq_len: 16}
 privacy: {noise_multiplier: 4, key_file: key}
+parallel: {threads: 1}
 optimizer: {schedule: linear}
 train: {batch_size: 8, save_steps: 2, keep_checkpoints: 2}
 """

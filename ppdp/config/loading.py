@@ -34,7 +34,8 @@ _TEXT_KEYS = {key for key, kind in KNOWN_KEYS.items() if kind in (str, str | Non
 def _nearest_key(key: str) -> str:
     key = key[:200].lower()
     same_name = [known for known in KNOWN_KEYS if known.rpartition(".")[2] == key.rpartition(".")[2].strip()]
-    return difflib.get_close_matches(key, same_name or KNOWN_KEYS, n=1, cutoff=0)[0]
+    cut_short = [known for known in KNOWN_KEYS if known.startswith(key)]
+    return difflib.get_close_matches(key, cut_short or same_name or KNOWN_KEYS, n=1, cutoff=0)[0]
 
 
 def _explain(problem: Mapping[str, Any]) -> str:

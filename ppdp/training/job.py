@@ -80,7 +80,7 @@ def _prepare(config: Config, inputs: Inputs, run: RunFolder, fresh: Path) -> Job
     history = resume.find_history(run, start)
     step = start.state.step if start else 0
     if history:
-        changes.check_settings(history.settings, config, history.folder, step == history.spent.planned_steps)
+        changes.check_settings(history.settings, config, history.folder, finished=False)
     if start and start.state.model != inputs.source.spec.to_json():
         raise CheckpointError(f"{start.path} holds another model than model.name_or_path. {changes.NEW_RUN}")
     earlier = already_spent(inputs.source.folder)
@@ -94,7 +94,8 @@ def _prepare(config: Config, inputs: Inputs, run: RunFolder, fresh: Path) -> Job
     if history:
         warnings += changes.check_digests(digests, history.folder)
         changes.check_plan(history.spent, plan, history.folder)
-    if start and step >= plan.steps:
+    if start and history and step >= plan.steps:
+        changes.check_settings(history.settings, config, history.folder, finished=True)
         spent = parse_spent(privacy_spent(start), PRIVACY_FILE)
         say(f"The run is already finished: {start.path} took {step} steps, with {spent.summary()}.")
         return None

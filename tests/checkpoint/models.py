@@ -10,11 +10,14 @@ PRIVACY = {"epsilon": 1.23411, "epsilon_including_lost_steps": 1.23411, "delta":
 SIZES = {"hidden_size": 32, "num_heads": 4, "num_layers": 2, "max_positions": 40}
 
 
-def save_model(run, preset="gpt-tiny", labels=None, privacy=PRIVACY, tokenizer=None, sizes=None, **settings):
+def save_model(
+    run, preset="gpt-tiny", labels=None, privacy=PRIVACY, tokenizer=None, sizes=None, template=None, **settings
+):
     """Saves step 4 from three ranks, with an optimizer moment. Returns the spec and the weights."""
     spec = load_source(ModelConfig(name_or_path=preset, sizes=SIZES | (sizes or {}), **settings), labels).spec
     weights = random_weights(spec)
     tensors = weights | {"embeddings.word.weight:moment1": -weights["embeddings.word.weight"]}
     files = (tokenizer or load_tokenizer("bytes")).files()
-    save_checkpoint(run, 4, tensors, ranks=3, model=spec.to_json(), privacy=privacy, tokenizer_files=files)
+    state = {"model": spec.to_json(), "privacy": privacy, "settings": {"data.prompt_template": template}}
+    save_checkpoint(run, 4, tensors, ranks=3, tokenizer_files=files, **state)
     return spec, weights

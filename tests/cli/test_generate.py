@@ -48,6 +48,12 @@ def test_chat_uses_the_template_and_prints_the_answer_alone(tmp_path, sample):
     assert answer and "Q: Hi A:" + answer == sample(tmp_path, "--seed", "1", prompt="Q: Hi A:")
 
 
+def test_a_run_wraps_the_prompt_as_its_training_did(tmp_path, sample):
+    save_model(tmp_path, "llama-tiny", template="Q: {prompt} {A}:")
+    wrapped = sample(tmp_path, "--seed", "1", prompt="Hi")
+    assert wrapped.startswith("Q: Hi {A}:") and wrapped == sample(tmp_path, "--seed", "1", "--raw", prompt="Q: Hi {A}:")
+
+
 def test_a_terminal_gets_no_escape_codes_and_the_position_limit_is_noted(tmp_path, capsys, monkeypatch):
     save_model(tmp_path)
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)

@@ -28,6 +28,7 @@ SETTINGS = {
         "sizes": {"hidden_size": 8, "num_heads": 2, "num_layers": 2, "max_positions": 24},
     },
     "data": {"train": "data.jsonl", "max_seq_len": 24},
+    "parallel": {"threads": 1},
     "privacy": {"noise_multiplier": 4, "delta": 1e-3},
     "optimizer": {"learning_rate": 0.01, "schedule": "cosine", "warmup_steps": 2, "weight_decay": 0.1},
     "train": {"batch_size": 6, "micro_batch_size": 2, "max_steps": 6, "save_steps": 2, "output_dir": "run"},
