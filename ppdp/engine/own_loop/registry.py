@@ -1,0 +1,147 @@
+"""Which of a user's layers have a rule, and how each rule wants its input."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor, nn
+
+from ppdp.backend.kernel_repairs import repaired_kernels
+from ppdp.backend.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from ppdp.backend.own_fleet import own_columns
+from ppdp.backend.own_model import normalised_axes, own_parameters, stand_in, standing_in
+from ppdp.engine.layer_rules import RULES
+from ppdp.errors import ConfigError
+from ppdp.models.layers import LayerNorm, RMSNorm
+from ppdp.privacy import rules
+from ppdp.privacy.unit_gradients import Formed, Outer, UnitGradient, at_least_float32
+
+UserRule = Callable[[nn.Layer, Tensor, Tensor], Mapping[str, UnitGradient | Tensor]]
+
+
+@dataclass(frozen=True)
+class LayerRule:
+    """A call is a set of items, such as tokens or images, that the layer treats one by one."""
+
+    function: UserRule
+    item_axes: Callable[[nn.Layer], int] | None = None
+    """How many trailing axes make one item of the input; the function then gets [rows, items, ...].
+
+    With None, the first axis lists the items, and the function gets them as they are.
+    """
+    serves: Callable[[nn.Layer], bool] = lambda _: True
+    attributes: tuple[str, ...] | None = ("weight", "bias")
+    """The parameters that it covers; None for all that the layer holds."""
+
+    def covered(self, layer: nn.Layer) -> dict[str, Tensor]:
+        own = own_parameters(layer)
+        return {name: own[name] for name in own if self.attributes is None or name in self.attributes}
+
+    def leading_axes(self, layer: nn.Layer, inputs: Tensor) -> int:
+        return inputs.ndim - self.item_axes(layer) if self.item_axes else 1
+
+    @paddle.no_grad()
+    def gradients(self, layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, UnitGradient]:
+        """Each row's gradients, from [rows, items, ...] tensors."""
+        rows = inputs.shape[0]
+        if self.item_axes is None:
+            inputs, grad = inputs.flatten(0, 1), grad.flatten(0, 1)
+        inputs = at_least_float32(inputs) if inputs.is_floating_point() else inputs
+        found = self.function(layer, inputs, at_least_float32(grad))
+        return {name: (Formed(use) if isinstance(use, Tensor) else use).grouped(rows) for name, use in found.items()}
+
+
+def by_autograd(layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, Tensor]:
+    """Runs the layer again on each item, so it holds for every stride, padding, group count and data format."""
+    live = {name: stand_in(one, at_least_float32(one)) for name, one in own_parameters(layer).items()}
+    for tensor in live.values():
+        tensor.stop_gradient = False
+    found = []
+    with paddle.enable_grad(), standing_in(layer, live), repaired_kernels():
+        for item in range(inputs.shape[0]):
+            output = type(layer).forward(layer, inputs[item : item + 1].clone())
+            loss = (output * grad[item : item + 1]).sum()
+            found.append(paddle.grad(loss, list(live.values()), allow_unused=True))
+    return {
+        name: paddle.stack([paddle.zeros_like(tensor) if one is None else one for one in column])
+        for (name, tensor), column in zip(live.items(), zip(*found, strict=True), strict=True)
+    }
+
+
+def _split_linear(layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, UnitGradient]:
+    rows, columns = layer.weight.shape
+    return rules.linear_rule(layer, own_columns(layer, inputs, rows), own_columns(layer, grad, columns))
+
+
+def _vocabulary_head(layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, UnitGradient]:
+    grad = own_columns(layer, grad, layer.weight.shape[0 if layer.transpose_y else 1])
+    return {"weight": Outer(grad, inputs) if layer.transpose_y else Outer(inputs, grad)}
+
+
+def _llama_norm(layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, UnitGradient]:
+    return rules.rms_norm_rule(layer, inputs, grad, layer.variance_epsilon)
+
+
+def _lora(layer: nn.Layer, inputs: Tensor, grad: Tensor) -> dict[str, UnitGradient]:
+    down, up = (at_least_float32(matrix) * layer.scaling for matrix in (layer.lora_A, layer.lora_B))
+    return {
+        **rules.linear_rule(layer, inputs, grad),
+        "lora_A": Outer(inputs, paddle.matmul(grad, up, transpose_y=True)),
+        "lora_B": Outer(paddle.matmul(inputs, down), grad),
+    }
+
+
+def _is_plain_lora(layer: nn.Layer) -> bool:
+    variants = ("disable_lora", "merged", "pissa", "use_quick_lora", "use_mora", "lora_use_mixer")
+    return not isinstance(layer.lora_dropout, nn.Layer) and not any(getattr(layer, name, False) for name in variants)
+
+
+def _vectors(_: nn.Layer) -> int:
+    return 1
+
+
+def _ids(_: nn.Layer) -> int:
+    return 0
+
+
+_RULES: dict[type | str, LayerRule] = {
+    nn.Linear: LayerRule(rules.linear_rule, _vectors),
+    ColumnParallelLinear: LayerRule(_split_linear, _vectors),
+    RowParallelLinear: LayerRule(_split_linear, _vectors),
+    nn.Embedding: LayerRule(RULES[nn.Embedding], _ids),
+    VocabParallelEmbedding: LayerRule(RULES[VocabParallelEmbedding], _ids),
+    nn.LayerNorm: LayerRule(RULES[LayerNorm], normalised_axes),
+    LayerNorm: LayerRule(RULES[LayerNorm], _vectors),
+    RMSNorm: LayerRule(RULES[RMSNorm], _vectors),
+    **dict.fromkeys((nn.Conv1D, nn.Conv2D, nn.Conv3D, nn.GroupNorm), LayerRule(by_autograd)),
+    # By name, so that PaddleNLP need not be installed.
+    "paddlenlp.GPTLayerNorm": LayerRule(RULES[LayerNorm], normalised_axes),
+    "paddlenlp.GPTLMHead": LayerRule(_vocabulary_head, _vectors),
+    "paddlenlp.LlamaLMHead": LayerRule(_vocabulary_head, _vectors),
+    "paddlenlp.LlamaRMSNorm": LayerRule(_llama_norm, _vectors),
+    "paddlenlp.LoRALinear": LayerRule(_lora, _vectors, _is_plain_lora, ("weight", "bias", "lora_A", "lora_B")),
+}
+
+
+def rule_for(layer: nn.Layer) -> LayerRule | None:
+    """A subclass inherits a rule only together with the `forward` that the rule describes."""
+    for kind in type(layer).__mro__:
+        if rule := _RULES.get(kind) or _RULES.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
+            # Under weight_norm the weight is computed from other parameters, which the rule does not know.
+            complete = len(rule.covered(layer)) == len(own_parameters(layer))
+            return rule if complete and rule.serves(layer) else None
+        if "forward" in vars(kind):
+            break
+    return None
+
+
+def register_rule(layer_class: type[nn.Layer], rule: UserRule) -> None:
+    """Gives a layer class of your own the fast path. Call it before `make_private`.
+
+    `rule(layer, inputs, output_grad)` gets the layer's one input and the gradient of its one output, whose first axis
+    is the rows. It returns, by attribute name, each row's gradient for every parameter that the layer itself holds:
+    a `[rows, *shape]` tensor, an `Outer` or a `Lookup`. It is checked with `check_rule` before its first use.
+    """
+    if not (isinstance(layer_class, type) and issubclass(layer_class, nn.Layer) and callable(rule)):
+        raise ConfigError("register_rule takes a subclass of paddle.nn.Layer and a function.")
+    _RULES[layer_class] = LayerRule(rule, attributes=None)
