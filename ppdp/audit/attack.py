@@ -3,7 +3,10 @@
 import json
 import math
 import os
+import signal
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,12 +46,23 @@ def audit_layout(config: Config, options: AuditOptions, *, quiet: bool = True) -
     """The content of audit.json."""
     inputs = load_inputs(config, weights=options.real_model)
     _check(config, options, inputs)
-    with tempfile.TemporaryDirectory(prefix="ppdp-audit-") as scratch:
+    with _scratch_folder() as scratch:
         if options.real_data:
             plan_privacy(config, len(inputs.tokenize(config.data.train, Path(scratch) / "data")))
         arguments = {"settings": config.model_dump(), "options": asdict(options), "scratch": scratch, "quiet": quiet}
         run_on_ranks(audit_on_rank, arguments, config.parallel.processes, Path(scratch))
         return json.loads((Path(scratch) / "result.json").read_text())
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[str]:
+    """It may hold the user's tokenized data, so SIGTERM removes it too."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with tempfile.TemporaryDirectory(prefix="ppdp-audit-") as scratch:
+            yield scratch
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
 def _check(config: Config, options: AuditOptions, inputs: Inputs) -> None:

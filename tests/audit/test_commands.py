@@ -1,6 +1,8 @@
 """`ppdp verify`, `ppdp audit` and `ppdp report` as a user types them, on one process."""
 
 import json
+import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -145,3 +147,10 @@ def test_report_names_evidence_that_it_cannot_read(ppdp, tmp_path, flag):
     make_run(tmp_path / "run")
     status, _, errors = ppdp("report", "run", flag)
     assert status == 2 and flag.partition("=")[2] in errors
+
+
+def test_a_stopped_audit_leaves_no_scratch_folder(ppdp, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(Trainer, "step", lambda self: signal.raise_signal(signal.SIGTERM))
+    assert ppdp("audit", "c.yaml", *TINY)[0] == 130
+    assert not list(tmp_path.glob("ppdp-audit-*"))
