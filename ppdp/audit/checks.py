@@ -32,7 +32,7 @@ def worst_error(found: Weights, expected: Weights) -> float:
     """Relative to each parameter's own size, so a small one cannot hide. A near-zero one is held to the whole's."""
     floor = 0.01 * norm(expected)
     errors = [
-        np.linalg.norm(error) / max(np.linalg.norm(expected.get(name, 0)), floor)
+        np.linalg.norm(error) / max(float(np.linalg.norm(expected.get(name, 0))), floor)
         for name, error in difference(found, expected).items()
     ]
     return float(np.max(errors))

@@ -29,7 +29,7 @@ class Axis:
 
     def __init__(self, group: Any = None) -> None:
         self.size: int = max(group.nranks, 1) if group else 1
-        self.group = group if self.size > 1 else None
+        self.group: Any = group if self.size > 1 else None
         self.rank: int = group.rank if self.size > 1 else 0
 
     def sum(self, tensors: Sequence[Tensor]) -> None:

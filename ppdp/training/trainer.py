@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import paddle
@@ -85,8 +86,8 @@ class Trainer:
             self._inner.set_lr(learning_rate)
         self.optimizer.step()
 
-        counts = {"tokens": self.gradients.tokens, "clipped": self.gradients.clipped_units}
-        counts = self.scorer.total(counts if self.mesh.first_stage else {}, list(counts))
+        own = {"tokens": self.gradients.tokens, "clipped": self.gradients.clipped_units}
+        counts = self.scorer.total(own if self.mesh.first_stage else {}, list(own))
         metrics = {}
         if self.config.train.log_private_metrics:
             sums = self.scorer.total(statistics, self.recipe.statistic_names)
@@ -118,10 +119,9 @@ class Trainer:
         """The weights and moments of the pieces that this rank owns, without padding, each read on demand."""
         weights = self.part.weights
         for piece in filter(weights.owns, weights.pieces):
-            real = leading_slices(piece.box)
-            yield piece.name, piece, lambda piece=piece, real=real: weights.owned_values(piece)[real]  # type: ignore[misc]
+            yield piece.name, piece, partial(_unpadded, partial(weights.owned_values, piece), piece)
             for name, moment in self._moments(piece).items():
-                yield name, piece, lambda moment=moment, real=real: moment.numpy()[real]  # type: ignore[misc]
+                yield name, piece, partial(_unpadded, moment.numpy, piece)
 
     def restore(self, steps_taken: int, read: ReadBox) -> None:
         """Takes up the step count and the optimizer's moments of a checkpoint."""
@@ -136,6 +136,10 @@ class Trainer:
         if not self.optimizer.sharded or piece not in self.part.weights.masters:
             return {}
         return {f"{piece.name}:{name}": moment for name, moment in self.optimizer.sharded.moments(piece).items()}
+
+
+def _unpadded(read: Callable[[], np.ndarray], piece: Piece) -> np.ndarray:
+    return read()[leading_slices(piece.box)]
 
 
 def _build_optimizer(config: OptimizerConfig, masters: list[Tensor]) -> paddle.optimizer.Optimizer | None:
