@@ -8,19 +8,22 @@ weights must be those of an unbroken run. Give a --folder on the file system tha
 
 import argparse
 import json
+import multiprocessing
+import os
 import random
-import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from ppdp.checkpoint.load import Checkpoint, list_checkpoints, open_checkpoint
+from ppdp.cli.main import main as ppdp
 from ppdp.privacy.accounting import compute_epsilon
 
 CONFIG = """
@@ -34,6 +37,17 @@ train: {batch_size: 8, save_steps: 2, keep_checkpoints: 2}
 STEPS_A_KILL = 6
 AXES = ["dp", "sharding", "mp", "pp"]
 MOMENTS = ["save", "step", "save", "step", "start"]
+# Each attempt is forked from a process that has done the imports, which take longer than the attempt.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["ppdp.training.loop", "ppdp.training.start", "dp_accounting"])
+
+
+def run_command(arguments: list[str], folder: Path, output: str) -> None:
+    os.chdir(folder)
+    with Path(output).open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.exit(ppdp(arguments))
 
 
 def require(condition: object, failure: str) -> None:
@@ -45,7 +59,7 @@ def wait_for(condition: Callable[[], object], failure: str, seconds: float = 300
     deadline = time.monotonic() + seconds
     while not condition():
         require(time.monotonic() < deadline, failure)
-        time.sleep(0.001)
+        time.sleep(0.002)
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -59,17 +73,16 @@ class Trial:
     def __init__(self, folder: Path, steps: int) -> None:
         self.folder, self.run, self.steps = folder, folder / "run", steps
         self.newest = 0
-        self.output = folder / "output.txt"
+        self.output = folder / "run.txt"
         (folder / "config.yaml").write_text(CONFIG)
         (folder / "data.txt").write_text("".join(f"{number} squared is {number**2}\n" for number in range(100)))
         (folder / "key").write_bytes(bytes(range(32)))
 
-    def start(self, name: str, *overrides: str) -> "subprocess.Popen[bytes]":
-        command = [sys.executable, "-m", "ppdp", "train", "config.yaml", f"train.max_steps={self.steps}"]
-        with (self.output if name == "run" else self.folder / f"{name}.txt").open("ab") as output:
-            return subprocess.Popen(
-                [*command, f"train.output_dir={name}", *overrides], cwd=self.folder, stdout=output, stderr=output
-            )
+    def start(self, name: str, *overrides: str) -> BaseProcess:
+        arguments = ["train", "config.yaml", f"train.max_steps={self.steps}", f"train.output_dir={name}", *overrides]
+        process = FORKS.Process(target=run_command, args=(arguments, self.folder, f"{name}.txt"))
+        process.start()
+        return process
 
     def steps_seen(self) -> int:
         """Counted from what the runs printed, not from their ledger."""
@@ -81,25 +94,25 @@ class Trial:
         return newest
 
     def kill(self, moment: str, layout: list[str], chance: random.Random) -> None:
-        pause, extra_steps, victim = chance.random(), chance.randint(1, 2), chance.random()
+        pause, extra_steps, victim = chance.random(), chance.randint(1, 4), chance.random()
         wanted = self.steps_seen() + extra_steps
         process = self.start("run", *layout)
         parent = psutil.Process(process.pid)
         try:
             if moment != "start":
-                wait_for(lambda: self.steps_seen() >= wanted or process.poll() is not None, "training did not begin")
+                wait_for(lambda: self.steps_seen() >= wanted or not process.is_alive(), "training did not begin")
             family = [parent, *parent.children()]
             if moment == "save":
-                wait_for(lambda: any(self.run.glob(".saving_*")) or process.poll() is not None, "no save began")
-            time.sleep(pause * {"start": 2.0, "step": 0.04, "save": 0.01}[moment])
-            require(process.poll() is None, f"the run ended by itself:\n{self.output.read_text()[-2000:]}")
+                wait_for(lambda: any(self.run.glob(".saving_*")) or not process.is_alive(), "no save began")
+            time.sleep(pause * {"start": 0.15, "step": 0.04, "save": 0.01}[moment])
+            require(process.is_alive(), f"the run ended by itself:\n{self.output.read_text()[-2000:]}")
             family = [parent, *parent.children()] if moment == "start" else family
             self.note_newest()
             family[int(victim * len(family))].kill()
             wait_for(lambda: not any(map(is_alive, family)), "a process was left behind", 60)
         finally:
             process.kill()
-            process.wait()
+            process.join()
 
     def check(self) -> None:
         require(self.note_newest() == self.newest, f"the checkpoint of step {self.newest} was lost")
@@ -114,7 +127,8 @@ class Trial:
     def finish(self) -> float:
         """Returns the largest relative difference from an unbroken run."""
         for name in ("run", "unbroken"):
-            require(self.start(name).wait() == 0, f"the last run failed:\n{self.output.read_text()[-2000:]}")
+            (process := self.start(name)).join()
+            require(process.exitcode == 0, f"a run failed:\n{(self.folder / f'{name}.txt').read_text()[-2000:]}")
         self.check()
         broken, unbroken = open_checkpoint(self.run), open_checkpoint(self.folder / "unbroken")
         require(broken.state.privacy["epsilon"] == unbroken.state.privacy["epsilon"], "epsilon differs")
@@ -132,12 +146,13 @@ def main() -> None:
     parser.add_argument("--max-processes", type=int, choices=[1, 2], default=2)
     parser.add_argument("--folder", type=Path, help="where to make the scratch folder")
     args = parser.parse_args()
+    os.environ["PYTHONWARNINGS"] = "ignore:No ccache found"
     chance, tally = random.Random(args.seed), Counter[str]()
     with tempfile.TemporaryDirectory(prefix="ppdp-crash-", dir=args.folder) as scratch:
-        trial = Trial(Path(scratch), STEPS_A_KILL * args.kills + 20)
+        trial = Trial(Path(scratch).absolute(), STEPS_A_KILL * args.kills + 20)
         for number in range(args.kills):
             moment = MOMENTS[number % len(MOMENTS)]
-            parallel = args.max_processes > 1 and chance.random() < 0.3
+            parallel = args.max_processes > 1 and chance.random() < 0.2
             layout = [f"parallel.{chance.choice(AXES)}_degree=2"] if parallel else []
             trial.kill(moment, layout, chance)
             torn = moment != "start" and any(trial.run.glob(".saving_*"))

@@ -17,7 +17,7 @@ import numpy as np
 import safetensors.numpy
 from pydantic import ValidationError
 
-from ppdp.checkpoint.files import DRAFTS, make_folder, read_json, sync, write_synced, writing
+from ppdp.checkpoint.files import make_folder, read_json, sync, write_synced, writing
 from ppdp.checkpoint.load import DTYPES, is_good, last_good_checkpoint, list_checkpoints
 from ppdp.checkpoint.manifest import MANIFEST, Manifest, RunState, encode_manifest, first_problem
 from ppdp.errors import CheckpointError
@@ -47,10 +47,10 @@ def begin(run: Path, step: int) -> None:
         staging_folder(run, step).mkdir()
 
 
-def clear_leftovers(run: Path) -> None:
-    """Removes what an interrupted save, prune or file replacement left. The caller holds the run's lock."""
+def clear_leftovers(run: Path, *patterns: str) -> None:
+    """Removes what an interrupted save or prune left, and what `patterns` match. The caller holds the run's lock."""
     with writing(run):
-        for pattern in (f"{_SAVING}step_*", f"{_REMOVING}step_*", DRAFTS):
+        for pattern in (f"{_SAVING}step_*", f"{_REMOVING}step_*", *patterns):
             for leftover in list(run.glob(pattern)):
                 _delete(leftover)
 

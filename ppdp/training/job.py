@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ppdp.backend.devices import check_devices
-from ppdp.checkpoint.files import writing
+from ppdp.checkpoint.files import DRAFTS, writing
 from ppdp.checkpoint.model_files import privacy_spent
 from ppdp.checkpoint.save import clear_leftovers
 from ppdp.checkpoint.spent import parse_spent
@@ -65,7 +65,7 @@ def prepared_run(config: Config) -> Iterator[Job | None]:
     with run.lock():
         fresh = run.private / "tokens.new"
         shutil.rmtree(fresh, ignore_errors=True)
-        clear_leftovers(run.path)  # first, since they may be what fills the disk
+        clear_leftovers(run.path, DRAFTS)  # first, since they may be what fills the disk
         try:
             job = _prepare(config, inputs, run, fresh)
         finally:

@@ -108,13 +108,15 @@ def test_a_stop_before_training_spends_nothing():
 
 @pytest.mark.parametrize(
     ("starter", "cause"),
-    [(supervisor, "error: Rank 1 was killed by SIGKILL"), (launcher, "rank 1 status failed code -9")],
+    [(supervisor, "error: Rank 1 was killed by SIGKILL"), (launcher, "Container rank 1 status failed .* code -9")],
 )
 def test_a_killed_rank_is_named_and_ends_the_others(starter, cause):
     with Command([*starter(2), *LONG]) as command:
         command.wait_for_training()[1].kill()
         assert command.finish() != 0
-        assert cause in command.output and "TIMEOUT" not in command.output and "Traceback" not in command.output
+        assert (
+            re.search(cause, command.output) and "TIMEOUT" not in command.output and "Traceback" not in command.output
+        )
 
 
 def test_a_killed_launcher_leaves_no_worker():
@@ -191,6 +193,6 @@ def test_a_terminal_gets_one_bar_with_epsilon_and_time_left():
 
 
 def test_kill_9_at_random_moments():
-    script = [sys.executable, ROOT / "tools/crash_test.py", "--kills", "4", "--seed", "3", "--max-processes", "1"]
+    script = [sys.executable, ROOT / "tools/crash_test.py", "--kills", "5", "--seed", "3", "--max-processes", "1"]
     result = subprocess.run(script, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0 and "Passed: 4 kills" in result.stdout, result.stdout + result.stderr
+    assert result.returncode == 0 and "Passed: 5 kills" in result.stdout, result.stdout + result.stderr
