@@ -40,7 +40,11 @@ def init_fleet(dp_degree: int | None = None, sharding_degree: int = 1, mp_degree
             f"{processes}. Start with `python -m paddle.distributed.launch --nproc_per_node {layout.processes}`."
         )
     if processes > 1:
-        start_mesh(layout)
+        mesh = start_mesh(layout)
+        for group in (mesh.world.group, mesh.dp.group):
+            if group and isinstance(group.process_group, GlooGroup):
+                # DataParallel hands its group to C++, which crashes on the adapter. The adapter holds the store.
+                group.adapter, group._pg = group.process_group, group.process_group._all.group
     elif topology._HYBRID_PARALLEL_GROUP is None:  # Fleet's layers cannot be built without it
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -72,9 +76,12 @@ def adopt_mesh() -> Mesh:
         install_cpu_kernels()
         make_cross_entropy_repeatable()
         for axis in (mesh.world, mesh.dp, mesh.sharding, mesh.mp):
-            if axis.group and not isinstance(axis.group.process_group, GlooGroup | _StockGlooGroup):
-                axis.group._pg = _StockGlooGroup(axis.group.process_group)
-                set_timeout(axis.group.id, TIMEOUT_SECONDS)
+            group = axis.group
+            if group and not hasattr(group, "adapter") and not isinstance(group.process_group, GlooGroup):
+                group.adapter = _StockGlooGroup(group.process_group)
+                set_timeout(group.id, TIMEOUT_SECONDS)
+                if axis is mesh.mp:
+                    group._pg = group.adapter
     return mesh
 
 
@@ -101,7 +108,7 @@ def placement_of(name: str, parameter: Tensor, mp: Axis) -> Placement:
         raise ConfigError(f"{name} uses sequence parallelism, which splits a row's gradient. Turn it off.")
     if mp.size > 1 and parameter.is_distributed:
         axis = getattr(parameter, "split_axis", None)
-        if axis not in range(len(shape)):
+        if axis is None or axis not in range(len(shape)):
             raise ConfigError(f"{name} is split over mp along an unknown axis. Set its `split_axis`, as Fleet does.")
         shape[axis] *= mp.size
     return Placement(name, tuple(shape), axis, mp.rank, mp.size)

@@ -55,7 +55,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
         placements = {piece.name: piece.placement for piece in weights.pieces}
         self._clipper = Clipper(self._watcher, mixing, placements, mesh.mp, plan.max_grad_norm, self.sums)
         self._released, self._seeds_drawn = False, 0
-        self._untrained: dict[str, np.ndarray] = {}
+        self._untrained: dict[str, np.ndarray] | None = None
         self._flags = self._trainable_flags()
         self.loader = PoissonLoader(
             dataset,
@@ -117,7 +117,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
         for limit, pieces in self.sharded.global_clips:
             self._clip_globally({piece: gradients[piece] for piece in pieces if piece in gradients}, limit)
         self.sharded.apply(gradients)
-        self._untrained = {}
+        self._untrained = None
         if self.steps_taken == self.plan.steps:
             self.release()
 
@@ -178,7 +178,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
     def _open_step(self) -> None:
         self._seeds_drawn = 0
         self._reseed()
-        self._untrained = self._untrained or self._buffers()
+        self._untrained = self._buffers()
 
     def _reseed(self, draw: int | None = None) -> None:
         """Dropout gets new secret seeds for each micro-batch, and others for what runs after the last."""
@@ -216,7 +216,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
         if changed := sorted(self._trainable_flags().items() ^ self._flags.items()):
             raise PrivacyError(f"{changed[0][0]} was frozen, unfrozen or added after make_private. Do that before it.")
         for name, values in self._buffers().items():
-            if self._untrained and values.tobytes() != self._untrained.get(name, np.empty(0)).tobytes():
+            if self._untrained is not None and values.tobytes() != self._untrained.get(name, np.empty(0)).tobytes():
                 raise PrivacyError(
                     f"The buffer {name} changed during the step, so it may hold private data without noise. "
                     "Stop updating it, or register it with persistable=False to keep it out of the saved model."

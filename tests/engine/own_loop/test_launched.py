@@ -42,6 +42,7 @@ def out(tmp_path_factory):
 )
 def test_every_layout_ends_at_the_weights_of_one_process(out, start, processes, layouts):
     launch(out, processes, start, *layouts)
+    assert start == "stock" or "`ppdp train` for a pipeline" in (out / "pipeline.refusal").read_text()
     alone = dict(np.load(out / "ppdp-1,1,1-fast-0.npz"))
     del alone["mp_rank"]
     for layout in layouts:

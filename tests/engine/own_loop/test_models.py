@@ -222,6 +222,14 @@ def test_layers_are_exact(case):
     assert_exact(randomised(nn.Sequential(nn.Linear(WIDTH, WIDTH), build())), float_rows(4, WIDTH), slow=slow)
 
 
+def test_an_input_with_no_axis_of_rows_is_run_again_row_by_row():
+    def losses(m, ids):
+        x = m(ids.flatten()[None]).reshape([*ids.shape, WIDTH])
+        return paddle.sin(x).sum([1, 2])
+
+    assert_exact(Toy(lambda m, x, ids: x @ m.first.weight), token_rows(), losses, slow="first.weight")
+
+
 def test_float64():
     model = randomised(nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4)).to(dtype="float64"))
     assert_exact(model, float_rows(2, 3, dtype="float64"))

@@ -53,6 +53,7 @@ def train(out, name, broadcast, wrapped):
     load_weights(model, groups)
     clip = nn.ClipGradByGlobalNorm(0.3)
     optimizer = paddle.optimizer.AdamW(0.05, epsilon=1e-2, parameters=model.parameters(), grad_clip=clip)
+    wrapped = wrapped and paddle.distributed.get_world_size() > 1  # distributed_model fails on one process
     if wrapped:
         model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
     rows = list(np.random.default_rng(1).integers(0, VOCABULARY, (24, 5)))
@@ -60,7 +61,7 @@ def train(out, name, broadcast, wrapped):
     model, optimizer, loader = ppdp.make_private(model, optimizer, rows, key_file=out / "key", **settings)
     split = groups.get_model_parallel_world_size() > 1
     loss = parallel.ParallelCrossEntropy() if split else nn.CrossEntropyLoss(reduction="none")
-    if wrapped and paddle.distributed.get_world_size() > 1:
+    if wrapped:
         (out / f"{name}.refusals").write_text(refusals(model, optimizer))
     for batch in loader:
         for ids in batch:
@@ -95,6 +96,15 @@ def main(out, start, *layouts):
             ppdp.init_fleet(**degrees)
         train(Path(out), f"{start}-{layout}-fast", broadcast=False, wrapped=False)
         train(Path(out), f"{start}-{layout}-slow", broadcast=True, wrapped=True)
+    if paddle.distributed.get_world_size() == 4:
+        strategy = fleet.DistributedStrategy()
+        strategy.hybrid_configs = {"dp_degree": 2, "pp_degree": 2}
+        fleet.base.topology._HYBRID_PARALLEL_GROUP = None
+        fleet.init(is_collective=True, strategy=strategy)
+        try:
+            train(Path(out), "pipeline", broadcast=False, wrapped=False)
+        except ppdp.ConfigError as error:
+            (Path(out) / "pipeline.refusal").write_text(str(error))
 
 
 if __name__ == "__main__":
