@@ -7,7 +7,7 @@ from ppdp.config import Config
 from ppdp.engine.layout import TIED_WEIGHT, segment_parameters, stage_placements, stage_segments
 from ppdp.models import ModelSpec, is_trainable
 
-RUNTIME_BYTES = 400 << 20
+RUNTIME_BYTES = 430 << 20
 """Python, Paddle and their libraries, as measured on CPU."""
 _ALLOCATOR_SLACK = 1.15  # on short-lived tensors: freed blocks do not always fit the next request
 _FLOAT32 = 4
@@ -71,11 +71,14 @@ class _Stage:
         optimizer = states * trained * _FLOAT32 // owners
         sums = trained // owners if parallel.sharding_stage >= 2 else trained
         product = max(self.trained.values(), default=0)  # formed beside its sum, and then added
+        activations = int(self._activations() * _ALLOCATOR_SLACK)
+        if self.micro_batches == 1:  # then the sums begin only as the activations are freed, and reuse their memory
+            sums = max(sums - activations // _FLOAT32, 0)
         return Memory(
             weights=weights * self.element,
             optimizer=optimizer,
             gradients=(sums + product) * _FLOAT32,
-            activations=int(self._activations() * _ALLOCATOR_SLACK),
+            activations=activations,
             offloaded=optimizer if parallel.offload else 0,
         )
 
@@ -85,7 +88,7 @@ class _Stage:
         hidden = self.tokens * sizes.hidden_size * self.element
         block_graph, block_tape, blocks = self._block_graph(), self._block_tape(), len(self.blocks)
         graph, tape = blocks * block_graph + 2 * hidden, blocks * block_tape + hidden
-        passing = self._attention_scores() * 2 + 4 * hidden
+        passing = self._attention_scores() * 3.5 + 4 * hidden
         if parallel.recompute:
             graph, tape, passing = (blocks + 2) * hidden, (2 * blocks + 1) * hidden, passing + block_graph
         if "head" in self.segments and not self.spec.labels:
