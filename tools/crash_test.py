@@ -13,6 +13,7 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from tqdm import tqdm
 
 from ppdp.checkpoint.load import Checkpoint, list_checkpoints, open_checkpoint
 from ppdp.cli.main import main as ppdp
@@ -43,6 +45,7 @@ FORKS.set_forkserver_preload(["ppdp.training.loop", "ppdp.training.start", "dp_a
 
 
 def run_command(arguments: list[str], folder: Path, output: str) -> None:
+    tqdm.set_lock(threading.RLock())  # its default is a semaphore, which each kill would leak
     os.chdir(folder)
     with Path(output).open("ab") as file:
         os.dup2(file.fileno(), 1)

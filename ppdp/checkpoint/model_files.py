@@ -35,7 +35,7 @@ class StoredModel:
 
 def open_model(path_or_name: str | Path) -> StoredModel:
     name, path = str(path_or_name), Path(path_or_name).expanduser()
-    if _is_run_or_checkpoint(path):
+    if is_run_or_checkpoint(path):
         return checkpoint_model(open_checkpoint(path))
     if is_preset(name):
         if not path.is_dir():
@@ -79,7 +79,7 @@ def _all_steps_epsilon(spent: Spent) -> float:
     return max(spent.epsilon or 0.0, spent.epsilon_including_lost_steps or 0.0) if spent.guaranteed else math.inf
 
 
-def _is_run_or_checkpoint(path: Path) -> bool:
+def is_run_or_checkpoint(path: Path) -> bool:
     try:
         if not path.is_dir() or (path / "config.json").exists():
             return False

@@ -129,7 +129,7 @@ class OptimizerConfig(Section):
 class TrainConfig(Section):
     batch_size: Count = 256
     micro_batch_size: Count = 8
-    max_steps: Annotated[Count, Field(le=10**9)] | None = None
+    max_steps: Annotated[Count, Field(le=10**7)] | None = None
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     seed: Natural = 1234
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -18,7 +18,7 @@ _GUESSED = ("bool", "int", "float", "timestamp", "value")
 class _Loader(yaml.SafeLoader):
     """Refuses a repeated key, which PyYAML would let win in silence, and deep or exploding documents."""
 
-    yaml_constructors: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+    yaml_constructors: ClassVar[dict[Any, Any]] = {
         None: yaml.SafeLoader.construct_undefined,
         **{_TAG + name: yaml.SafeLoader.yaml_constructors[_TAG + name] for name in ("null", "str", "seq", "map")},
         **{_TAG + name: yaml.SafeLoader.construct_yaml_str for name in _GUESSED},

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ppdp.backend.devices import check_devices
 from ppdp.checkpoint.files import DRAFTS, writing
-from ppdp.checkpoint.model_files import privacy_spent
+from ppdp.checkpoint.model_files import is_run_or_checkpoint, privacy_spent
 from ppdp.checkpoint.save import clear_leftovers
 from ppdp.checkpoint.spent import parse_spent
 from ppdp.config import Config, build_config, dump_config
 from ppdp.errors import CheckpointError
+from ppdp.models import is_preset
 from ppdp.privacy.keys import Key
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.training import changes, resume
@@ -54,6 +55,12 @@ class Job:
 @contextmanager
 def prepared_run(config: Config) -> Iterator[Job | None]:
     """Holds the run's lock. Gives the job, which is also saved in the folder, or None where the run is finished."""
+    model = config.model.name_or_path
+    if not is_preset(model) and is_run_or_checkpoint(Path(model).expanduser()):
+        raise CheckpointError(
+            f"model.name_or_path is {model}, a run or a checkpoint. To go on with that run, give it as "
+            "train.resume_from. To start a new one from its weights, give the folder that `ppdp merge` makes of it."
+        )
     inputs = load_inputs(config)
     check_devices(config)
     if config.privacy.key_file:

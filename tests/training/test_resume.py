@@ -199,10 +199,11 @@ def test_a_full_disk_during_a_save_loses_no_checkpoint(capsys):
 
 
 @pytest.mark.parametrize("format", ["paddlenlp", "hf"])
-def test_training_from_a_merged_model_says_what_it_has_spent(format, capsys):
+def test_training_from_a_merged_model_says_what_it_has_spent(format, capsys, refused):
     assert train() == 0 and main(["merge", "run", "merged", "--format", format]) == 0
     capsys.readouterr()
     again = ["model.name_or_path=merged", "model.sizes={}", "train.output_dir=second", "optimizer.learning_rate=0"]
+    refused([*again, "model.name_or_path=run"], "ppdp merge")
     assert train(*again, "train.max_steps=1") == 0
     assert f"already trained with epsilon {round_up(epsilon(6))} at delta 0.001" in capsys.readouterr().out
     first, second = tensors("run"), tensors("second")
