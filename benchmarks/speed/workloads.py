@@ -15,6 +15,6 @@ class Workload:
 
 WORKLOADS = {
     "distilgpt2": Workload("distilbert/distilgpt2", length=64, batch_size=32, micro_batch_size=8),
-    "small GPT, 128 positions": Workload("gpt-small", length=128, batch_size=32, micro_batch_size=4),
+    "small GPT, 128 positions": Workload("gpt-small", length=128, batch_size=32, micro_batch_size=8),
     "small GPT, 1024 positions": Workload("gpt-small", length=1024, batch_size=4, micro_batch_size=1),
 }

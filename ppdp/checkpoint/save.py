@@ -23,8 +23,8 @@ from ppdp.checkpoint.manifest import MANIFEST, Manifest, RunState, encode_manife
 from ppdp.errors import CheckpointError
 from ppdp.placement import Box, box_shape
 
-SHARD_FILE_BYTES = 128 << 20
-"""A rank gathers this much for one file, or one slice where that is larger."""
+SHARD_FILE_BYTES = 32 << 20
+"""A rank gathers this much for one file, or one slice where that is larger. Serialising it takes twice as much again."""
 _SAVING = ".saving_"
 _REMOVING = ".removing_"
 

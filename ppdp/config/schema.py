@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+MAX_STEPS = 10**7
+
 
 def _refuse_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -129,7 +131,7 @@ class OptimizerConfig(Section):
 class TrainConfig(Section):
     batch_size: Count = 256
     micro_batch_size: Count = 8
-    max_steps: Annotated[Count, Field(le=10**7)] | None = None
+    max_steps: Annotated[Count, Field(le=MAX_STEPS)] | None = None
     epochs: Annotated[Positive, Field(le=1e6)] | None = None
     seed: Natural = 1234
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -114,7 +114,8 @@ class _Stage:
         return self.tokens * (whole + split / mp) * self.element + scores
 
     def _block_tape(self) -> float:
-        """Each trained matrix's input and output gradient, or its per-unit gradient where that is smaller."""
+        """Each trained matrix's input and output gradient, or its per-unit gradient where `Outer.cheapest` forms it."""
         names = segment_parameters(self.spec, self.blocks[0]) if self.blocks else []
         shapes = [self.shapes[name] for name in names if name in self.trained]
-        return self.units * _FLOAT32 * sum(min(math.prod(shape), self.positions * sum(shape)) for shape in shapes)
+        forms = [(math.prod(shape), self.positions * sum(shape)) for shape in shapes]
+        return self.units * _FLOAT32 * sum(formed if formed <= 2 * sides else sides for formed, sides in forms)

@@ -21,7 +21,7 @@ def _grid(sample_rate: float, noise_multiplier: float, steps: int) -> float:
     """
     variance = min(sample_rate**2 * math.expm1(min(noise_multiplier**-2, 700)), sample_rate / noise_multiplier**2)
     largest_loss = (1 + 20 * noise_multiplier) / (2 * noise_multiplier**2)
-    spacing = max(min(math.sqrt(variance) / 40, 4e-3), max(largest_loss, steps * variance / 2) / 200_000)
+    spacing = max(min(math.sqrt(variance) / 40, 4e-3), max(largest_loss, 20 * math.sqrt(steps * variance)) / 200_000)
     return _FINEST_GRID * 2 ** max(0, math.floor(math.log2(spacing / _FINEST_GRID)))
 
 
@@ -42,7 +42,16 @@ def compute_epsilon(sample_rate: float, noise_multiplier: float, steps: int, del
     if noise_multiplier < MIN_NOISE_MULTIPLIER:
         return math.inf
     one_step = _one_step(sample_rate, noise_multiplier, _grid(sample_rate, noise_multiplier, steps))
-    return float(one_step.self_compose(steps).get_epsilon_for_delta(delta))
+    return float(_composed(one_step, steps).get_epsilon_for_delta(delta))
+
+
+def _composed(one_step: Any, steps: int) -> Any:
+    """In two levels where steps are many: the library raises a small table's size to their power, in exact integers."""
+    if steps <= 100_000:
+        return one_step.self_compose(steps)
+    thousands, rest = divmod(steps, 1000)
+    composed = one_step.self_compose(1000).self_compose(thousands)
+    return composed.compose(one_step.self_compose(rest)) if rest else composed
 
 
 @functools.lru_cache(maxsize=16)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ppdp.config import PrivacyConfig
+from ppdp.config.schema import MAX_STEPS
 from ppdp.errors import ConfigError
 from ppdp.privacy.accounting import calibrate_noise, compute_epsilon
 
@@ -54,6 +55,8 @@ def make_plan(privacy: PrivacyConfig, units: int, batch_size: int, steps: int) -
             f"batch_size {batch_size} is larger than the data, which has {units} units ({privacy.unit}s). "
             f"Set batch_size to {units} or less."
         )
+    if steps > MAX_STEPS:
+        raise ConfigError(f"The run would take over {MAX_STEPS:,} steps, which is the limit. Plan fewer, larger steps.")
     noise = privacy.noise_multiplier or 0.0
     if privacy.enabled and privacy.target_epsilon is not None:
         noise = calibrate_noise(batch_size / units, steps, privacy.target_epsilon, privacy.delta)

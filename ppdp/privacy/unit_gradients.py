@@ -85,9 +85,9 @@ class Outer:
         return Formed(paddle.matmul(self.left, self.right, transpose_x=True))
 
     def cheapest(self) -> "Outer | Formed":
-        """Forming is the weight matmul itself, so it wins once its result is no larger than the two sides."""
+        """Forming is the weight matmul itself, so it costs only memory: at most twice that of the two sides."""
         (_, positions, rows), columns = self.left.shape, self.right.shape[-1]
-        return self.formed() if rows * columns <= positions * (rows + columns) else self
+        return self.formed() if rows * columns <= 2 * positions * (rows + columns) else self
 
     def squared_norms(self) -> np.ndarray:
         terms = _gram_terms(self.left, self.right)

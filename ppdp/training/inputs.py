@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 from ppdp.config import Config
@@ -65,5 +66,7 @@ def plan_privacy(config: Config, counted_units: int | None) -> PrivacyPlan:
     """A public figure for the units, where there is one, keeps the true count out of the plan."""
     units, train = config.privacy.units or counted_units, config.train
     assert units is not None
-    steps = math.ceil(train.epochs * units / train.batch_size) if train.epochs else train.max_steps or DEFAULT_STEPS
+    steps = train.max_steps or DEFAULT_STEPS
+    if train.epochs:
+        steps = math.ceil(Fraction(str(train.epochs)) * units / train.batch_size)  # floats would round 0.07 * 100 up
     return make_plan(config.privacy, units, train.batch_size, steps)

@@ -50,3 +50,9 @@ def test_suggested_layouts_use_the_devices_and_fit(capsys):
 def test_a_bad_device_description_is_refused(capsys, arguments):
     assert main(["plan", str(CONFIGS / "single.yaml"), *arguments]) == 2
     assert "80GiB" in capsys.readouterr().err
+
+
+def test_epochs_give_exact_steps_up_to_the_limit(capsys):
+    assert plan(capsys, "single.yaml", *OFFLINE, "privacy.units=6400", "train.epochs=0.07")["steps"] == 7
+    assert main(["plan", str(CONFIGS / "single.yaml"), "privacy.units=6400", "train.epochs=1e300"]) == 2
+    assert "10,000,000 steps" in capsys.readouterr().err
