@@ -1,5 +1,5 @@
 # A small BERT, tuned privately with LoRA to sort messages. Run it from the repository's root.
-# The sample rows are made up. They show the format, and are too few to learn from under noise.
+# The sample rows are made up. They show the format, and are too few to learn much from under noise.
 #
 # For Banking77, with its 77 category names in labels.txt, one a line:
 #   ppdp train configs/classify.yaml data.train=banking77/train.csv data.validation=banking77/test.csv \

@@ -117,7 +117,8 @@ def train(config: dict[str, Any], out: Path) -> None:
     del model.adapters
     model.save_pretrained(out)
     spent = {"epsilon": accountant.get_epsilon(privacy["delta"]), "noise_multiplier": noise, "sample_rate": rate}
-    (out / "privacy.json").write_text(json.dumps({**spent, "steps": len(accountant)}))
+    spent["steps"] = sum(count for _, _, count in accountant.history)
+    (out / "privacy.json").write_text(json.dumps(spent))
     print(f"Trained {sum(parameter.numel() for parameter in trained):,} parameters.")
 
 
