@@ -27,8 +27,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("ppdp", description="Differentially private training on PaddlePaddle.")
     parser.add_argument("--version", action="version", version=f"ppdp {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -38,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
     if arguments and arguments[0] in COMMANDS:  # lets flags stand between overrides
-        args = subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
-    else:
-        args = parser.parse_args(arguments)
+        return subparsers.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(sys.argv[1:] if argv is None else argv)
     return exit_status(lambda: args.run(args))

@@ -10,6 +10,7 @@ from ppdp.models import ModelSpec, parameter_shapes, split_plan
 from ppdp.placement import Placement
 
 TIED_WEIGHT = "embeddings.word.weight"
+_BLOCK_COST = 1.25  # for each parameter, against the head: attention, norms and smaller matmuls, as measured on CPU
 _SPLIT_AXES = {"column": {"weight": 1, "bias": 0}, "row": {"weight": 0}, "vocab": {"weight": 0}}
 
 
@@ -30,9 +31,9 @@ def check_layout(spec: ModelSpec, parallel: ParallelConfig) -> None:
 
 
 def stage_segments(spec: ModelSpec, stages: int) -> list[list[str]]:
-    """Each stage's segments, balanced by matmul cost. A large vocabulary may get the last stage to itself."""
+    """Each stage's segments, balanced by cost. A large vocabulary may get the last stage to itself."""
     shapes = parameter_shapes(spec)
-    block = sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("blocks.0."))
+    block = _BLOCK_COST * sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("blocks.0."))
     head = 0 if spec.labels else math.prod(shapes[TIED_WEIGHT])
     layers = spec.architecture.num_layers
     counts = [layers]

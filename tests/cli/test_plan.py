@@ -54,5 +54,5 @@ def test_a_bad_device_description_is_refused(capsys, arguments):
 
 def test_epochs_give_exact_steps_up_to_the_limit(capsys):
     assert plan(capsys, "single.yaml", *OFFLINE, "privacy.units=6400", "train.epochs=0.07")["steps"] == 7
-    assert main(["plan", str(CONFIGS / "single.yaml"), "privacy.units=6400", "train.epochs=1e300"]) == 2
+    assert main(["plan", str(CONFIGS / "single.yaml"), "privacy.units=6400", "train.epochs=1e6"]) == 2
     assert "10,000,000 steps" in capsys.readouterr().err

@@ -26,8 +26,9 @@ def test_stages_hold_every_segment_once_and_in_order(layers, stages, name):
 
 
 def test_a_heavy_head_gets_fewer_blocks():
-    assert stage_segments(gpt(num_layers=6), 2)[1] == ["head"]
-    assert [len(stage) - 1 for stage in stage_segments(gpt(), 2)] == [9, 3]
+    assert stage_segments(gpt(num_layers=4), 2)[1] == ["head"]
+    assert stage_segments(gpt(num_layers=6), 2)[1] == ["blocks.5", "head"]
+    assert [len(stage) - 1 for stage in stage_segments(gpt(), 2)] == [8, 4]
 
 
 def test_degrees_that_cannot_work_name_the_ones_that_can():

@@ -1,0 +1,72 @@
+"""The manual's links lead somewhere, its commands parse, and those in `sh` blocks run."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from ppdp.cli.main import parse
+from ppdp.config import build_config, load_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "ppdp/privacy/README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Appended, so that the same path runs in seconds.
+SMALLER = {
+    "ppdp train": "train.max_steps=2 data.max_validation_units=8",
+    "python -m paddle.distributed.launch": "train.max_steps=2 data.max_validation_units=8",
+    "ppdp audit": "privacy.target_epsilon=1 --canaries 64 --canary-steps 2 --people 0",
+    "ppdp plan configs/gpt3": "model.tokenizer=bytes",
+}
+
+
+def blocks(page, language=r"\w*"):
+    found = re.findall(r"(?ms)^```(\w*)\n(.*?)^```", page.read_text())
+    return [text for kind, text in found if re.fullmatch(language, kind)]
+
+
+def commands(page, language=r"\w*"):
+    lines = [line for block in blocks(page, language) for line in block.replace("\\\n", "").splitlines()]
+    return [line for line in lines if line.startswith(("ppdp ", "python -m paddle", "python tools/merge"))]
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere_and_commands_parse(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = target.partition("#")
+        linked = page.parent / path if path else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), target
+    for command in commands(page):
+        program, *arguments = shlex.split(command, comments=True)
+        if program == "ppdp":
+            load_config(ROOT / "configs/demo.yaml", getattr(parse(arguments), "overrides", []))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page, "sh")], ids=name)
+def test_a_pages_commands_run_in_order(page, tmp_path):
+    for folder in ("configs", "examples", "tools"):
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for command in commands(page, "sh"):
+        extra = next((extra for start, extra in SMALLER.items() if command.startswith(start)), "")
+        words = shlex.split(command, comments=True) + extra.split()
+        done = subprocess.run(words, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
+
+
+def test_the_readmes_config_is_valid():
+    (config,) = blocks(ROOT / "README.md", "yaml")
+    assert build_config(yaml.safe_load(config)).parallel.processes == 2
