@@ -1,5 +1,6 @@
 """Find a model's folder: on disk, or on the Hugging Face hub."""
 
+import logging
 import re
 from difflib import get_close_matches
 from pathlib import Path
@@ -50,6 +51,8 @@ def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:
 
     from huggingface_hub import snapshot_download
 
+    disabled = logging.root.manager.disable
+    logging.disable(max(disabled, logging.INFO))  # Paddle lowers the root logger, which would show every request
     try:
         files = _SMALL_FILES + (_WEIGHT_FILES if weights else [])
         return Path(snapshot_download(name, allow_patterns=files, tqdm_class=_NoBar))
@@ -58,3 +61,5 @@ def locate(name_or_path: str | Path, *, weights: bool = True) -> Path:
             f"{name} is no folder or preset, and the Hugging Face hub did not supply it ({type(error).__name__}). "
             "Check the name and the network; a gated model needs HF_TOKEN."
         ) from error
+    finally:
+        logging.disable(disabled)
