@@ -24,7 +24,7 @@ from ppdp.errors import CheckpointError
 from ppdp.placement import Box, box_shape
 
 SHARD_FILE_BYTES = 32 << 20
-"""A rank gathers this much for one file, or one slice where that is larger. Serialising it takes twice as much again."""
+"""A rank gathers this much for one file, or one slice where that is larger. Serialising it triples that."""
 _SAVING = ".saving_"
 _REMOVING = ".removing_"
 

@@ -17,7 +17,9 @@ def test_known_values(setting, epsilon):
     assert f"{compute_epsilon(*setting):.3g}" == epsilon
 
 
-@pytest.mark.parametrize(("rate", "noise", "steps"), [(0.05, 0.7, 100), (0.5, 4.0, 20), (0.01, 0.6, 3000), (1, 2, 1), (0.001, 1.0, 100_500)])
+@pytest.mark.parametrize(
+    ("rate", "noise", "steps"), [(0.05, 0.7, 100), (0.5, 4.0, 20), (0.01, 0.6, 3000), (1, 2, 1), (0.001, 1.0, 100_500)]
+)
 def test_the_coarser_grid_only_rounds_up_and_barely(rate, noise, steps):
     event = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise))
     finest = dp.pld.PLDAccountant().compose(event, steps).get_epsilon(1e-5)
