@@ -6,5 +6,6 @@ importing ppdp imports no Paddle.
 
 import lazy_loader
 
-__version__ = "0.2.0"
+from ppdp.version import __version__ as __version__
+
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

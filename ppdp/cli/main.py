@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from ppdp import __version__
 from ppdp.backend.processes import quieten_paddle
 from ppdp.console import complain, printable
 from ppdp.launch.failures import expected_failure
+from ppdp.version import __version__
 
 COMMANDS = ("init", "train", "plan", "merge", "eval", "predict", "generate", "verify", "audit", "report")
 

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ppdp.backend.devices import check_devices
@@ -28,6 +28,7 @@ from ppdp.run.metrics import require_visualdl
 from ppdp.run.statement import PrivacyStatement, round_up
 from ppdp.run.stored_model import is_run_or_checkpoint, privacy_spent
 from ppdp.run.tokens import install, tokens_of
+from ppdp.version import __version__
 
 
 @contextmanager
@@ -90,12 +91,13 @@ def _prepare(config: Config, key: Key | None, run: RunFolder, drafts: ExitStack)
     job = Job(
         config=config,
         plan=plan,
-        statement=_planned_statement(plan, key is not None, inputs, history),
+        statement=_planned_statement(plan, key is not None, inputs, history, run),
         checkpoint=str(start.path.resolve()) if start else None,
         binding=binding,
         digest=identity.digest(binding) if binding else "",
         private_validation=tokens.private_validation,
         same_streams=same_streams,
+        version=__version__,
     )
     # The config comes first: it is what tells the same command, run again, that this folder is its own.
     run.write_text(CONFIG_FILE, dump_config(config))
@@ -113,13 +115,16 @@ def _prepare(config: Config, key: Key | None, run: RunFolder, drafts: ExitStack)
 
 
 def _planned_statement(
-    plan: PrivacyPlan, keyed: bool, inputs: Inputs, history: resume.EarlierAttempts | None
+    plan: PrivacyPlan, keyed: bool, inputs: Inputs, history: resume.EarlierAttempts | None, run: RunFolder
 ) -> PrivacyStatement:
     """A resume never forgets what the run has stated, though the starting model's folder may have lost its own."""
     earlier = inputs.already_spent()
     if history:
         keyed = keyed or history.spent.key_file_used
         earlier = [*(one for one in earlier if one not in history.spent.earlier), *history.spent.earlier]
+    with suppress(CheckpointError, ValueError):  # the accountant takes seconds, so the last launch's work is kept
+        if (last := Job.load(run)).plan == plan and last.version == __version__:
+            return last.statement.model_copy(update={"key_file_used": keyed, "earlier": earlier})
     return PrivacyStatement.planned(plan, keyed, earlier)
 
 

@@ -30,6 +30,8 @@ class Job(BaseModel):
     private_validation: bool
     same_streams: bool = False
     """Whether the key goes on with the streams that made the checkpoint."""
+    version: str = ""
+    """Of the ppdp that prepared it."""
     launch_id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     """Tells this launch's job from one left in a folder of the same name on another host."""
 

@@ -5,7 +5,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,7 +82,16 @@ class _Maker:
                     return Tokens(folder, TokenStore(folder / "train"), label.warnings, label.private_validation)
         return None
 
-    def make(self, folder: Path) -> Tokens:
+    @contextmanager
+    def found_or_made(self) -> Iterator[Tokens]:
+        draft = self._run.private.parent / _DRAFT
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            yield self.find() or self._make(draft)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _make(self, folder: Path) -> Tokens:
         overlap, inputs, warnings = Overlap(), self._inputs, []
         compared = overlap if self._config.privacy.enabled and self._validation else None
         if self._validation:
@@ -137,15 +146,9 @@ def _ranks_can_read(sources: list[Source], run: Path) -> bool:
     return all(path.stat().st_dev == run.stat().st_dev for source in sources for path in source.files)
 
 
-@contextmanager
-def tokens_of(config: Config, inputs: Inputs, run: RunFolder) -> Iterator[Tokens]:
+def tokens_of(config: Config, inputs: Inputs, run: RunFolder) -> AbstractContextManager[Tokens]:
     """Under the run's lock. New ones are gone afterwards, unless they were moved."""
-    maker, draft = _Maker(config, inputs, run), run.private.parent / _DRAFT
-    shutil.rmtree(draft, ignore_errors=True)
-    try:
-        yield maker.find() or maker.make(draft)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    return _Maker(config, inputs, run).found_or_made()
 
 
 def install(tokens: Tokens, run: RunFolder) -> None:
@@ -178,12 +181,12 @@ def _kept(config: Config, inputs: Inputs) -> Tokens | None:
     run = RunFolder(config.train.output_dir)
     with ExitStack() as held:
         try:
-            if found := _Maker(config, inputs, run).find():
+            if found := (maker := _Maker(config, inputs, run)).find():
                 return found
             held.enter_context(run.held())
         except (CheckpointError, DataError):
             return None
-        with signals_interrupt(), tokens_of(config, inputs, run) as tokens:
+        with signals_interrupt(), maker.found_or_made() as tokens:
             tokens.move_to(run.path / _PLANNED)
         complain(f"Note: The tokens are kept in {run.private}, so that training need not make them again.")
         return tokens

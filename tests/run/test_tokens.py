@@ -11,8 +11,9 @@ import pytest
 from ppdp.cli.main import main
 from ppdp.recipes.units import UnitReader
 from ppdp.run import tokens
+from ppdp.run.statement import PrivacyStatement
 from tests.data.helpers import build
-from tests.runs import KEYED, difference, train
+from tests.runs import KEYED, difference, privacy, train
 
 pytestmark = pytest.mark.usefixtures("workspace")
 STORED = Path("run/private/tokens/train/tokens.bin")
@@ -108,3 +109,12 @@ def test_other_hosts_read_in_place_only_on_the_runs_file_system(hosts, shared, e
     assert (
         tokens._ranks_can_read(tokens.find_corpora([["data.jsonl"]])[0], Path("." if shared else "/proc")) == expected
     )
+
+
+@pytest.mark.parametrize(("change", "accounts"), [("train.log_steps=2", False), ("train.max_steps=7", True)])
+def test_a_later_start_accounts_again_only_for_another_plan(change, accounts):
+    assert train(stop_after=2) == 0
+    with mock.patch.object(PrivacyStatement, "planned", wraps=PrivacyStatement.planned) as planned:
+        assert train(change) == 0
+    assert train(change, "train.output_dir=unbroken") == 0
+    assert planned.called == accounts and privacy() == privacy("unbroken")
