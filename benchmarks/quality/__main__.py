@@ -29,7 +29,7 @@ def call(log: Path, *command: str | Path) -> float:
     return time.perf_counter() - began
 
 
-def measure(run: plan.Run, data: Path, folder: Path, peers_python: str) -> dict[str, Any]:
+def train(run: plan.Run, data: Path, folder: Path, peers_python: str) -> dict[str, Any]:
     config, model, log = (folder / name for name in ("config.yaml", "model", "log.txt"))
     shutil.rmtree(folder, ignore_errors=True)  # a run that was stopped would get the wrong time
     folder.mkdir(parents=True)
@@ -43,21 +43,28 @@ def measure(run: plan.Run, data: Path, folder: Path, peers_python: str) -> dict[
     settings, spent = yaml.safe_load(config.read_text()), json.loads((model / "privacy.json").read_text())
     if spent["steps"] != settings["train"]["max_steps"]:
         sys.exit(f"{run.name} was stopped after step {spent['steps']}. Run this again to repeat it.")
-    if run.task == "e2e":
-        prompts = dict.fromkeys(row["mr"] for row in plan.read_rows(data / plan.E2E_TEST))
-        (folder / "inputs.jsonl").write_text("".join(json.dumps({"mr": prompt}) + "\n" for prompt in prompts))
-        files = "--input", folder / "inputs.jsonl", "--output", folder / "generated.jsonl"
-        search = f"--num-beams={plan.BEAMS}", f"--max-new-tokens={plan.MAX_NEW_TOKENS}"
-        seconds["generate"] = ppdp("generate", model, *files, *search)
-    call(log, peers_python, "-m", "benchmarks.quality.score", run.task, folder, data)
     del settings["data"]["train"], settings["train"]["output_dir"]
     settings["data"].pop("labels", None)
     return asdict(run) | {
         "settings": settings,
         "privacy": {name: spent[name] for name in ("epsilon", "noise_multiplier", "sample_rate", "steps")},
         "seconds": {name: round(value, 1) for name, value in seconds.items()},
-        "scores": json.loads((folder / "scores.json").read_text()),
     }
+
+
+def score(run: plan.Run, data: Path, folder: Path, peers_python: str) -> dict[str, float]:
+    """Texts that the folder holds already are not made again."""
+    log, inputs = folder / "log.txt", folder / "inputs.jsonl"
+    if run.task == "e2e":
+        prompts = dict.fromkeys(row["mr"] for row in plan.read_rows(data / plan.E2E_TEST))
+        inputs.write_text("".join(json.dumps({"mr": prompt}) + "\n" for prompt in prompts))
+        generate = sys.executable, "-m", "ppdp", "generate", folder / "model", "--input", inputs
+        search = f"--num-beams={plan.BEAMS}", f"--max-new-tokens={plan.MAX_NEW_TOKENS}"
+        for name, size in plan.DECODINGS.items():
+            if not (folder / name).exists():
+                call(log, *generate, *search, "--output", folder / name, f"--no-repeat-ngram-size={size}")
+    call(log, peers_python, "-m", "benchmarks.quality.score", run.task, folder, data)
+    return json.loads((folder / "scores.json").read_text())
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -77,6 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--task", choices=plan.TASKS, help="by default both")
     parser.add_argument("--afresh", action="store_true", help="measure again what is already recorded")
+    parser.add_argument("--rescore", action="store_true", help="score again the recorded models, which --work holds")
     parser.add_argument("--repeats", type=int, default=1, metavar="N", help="of each private Banking77 run; default: 1")
     parser.add_argument("--work", type=Path, default=ROOT / "out" / "quality", metavar="DIR", help="for run folders")
     args = parser.parse_args()
@@ -95,8 +103,11 @@ def main() -> None:
     args = parse_arguments()
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for run in (run for run in plan.runs(args.repeats) if args.task in (None, run.task)):
+        place = run, args.data.resolve(), args.work.resolve() / run.name, args.peers_python
         if args.afresh or run.name not in results:
-            results[run.name] = measure(run, args.data.resolve(), args.work.resolve() / run.name, args.peers_python)
+            results[run.name] = train(*place)
+        if args.rescore or "scores" not in results[run.name]:
+            results[run.name]["scores"] = score(*place)
             replace_text(RESULTS, json.dumps(results, indent=2) + "\n")
         print(run.name, results[run.name]["scores"], results[run.name]["seconds"], flush=True)
     replace_text(PAGE, with_tables(PAGE.read_text(encoding="utf-8"), list(results.values())))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 BUDGETS = (3.0, 1.0, 8.0)
 BEAMS, MAX_NEW_TOKENS = 5, 64
+DECODINGS = {"generated.jsonl": 0, "no_repeats.jsonl": 3}
+"""Each file's `--no-repeat-ngram-size`. 3 did better than 0 and 4 on the development split."""
 
 BANKING_TRAIN, BANKING_TEST = "banking77/train.csv", "banking77/test.csv"
 E2E_TRAIN, E2E_TEST = "e2e/trainset.csv.gz", "e2e/testset_w_refs.csv"

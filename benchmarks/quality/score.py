@@ -48,10 +48,13 @@ def score_e2e(folder: Path, data: Path) -> dict[str, float]:
     rows, references = plan.read_rows(data / plan.E2E_TEST), defaultdict(list)
     for row in rows:
         references[row["mr"]].append(row["ref"])
-    made = [json.loads(line) for line in (folder / "generated.jsonl").read_text().splitlines()]
-    assert [row["mr"] for row in made] == list(references)
-    # sacrebleu takes one list for each n-th reference, with None where a prompt has fewer.
-    streams, texts = list(zip_longest(*references.values())), [" ".join(row["generated"].split()) for row in made]
+    made, without_repeats = (list(map(json.loads, (folder / name).read_text().splitlines())) for name in plan.DECODINGS)
+
+    def bleu(found: list[dict[str, str]]) -> float:
+        assert [row["mr"] for row in found] == list(references)
+        # sacrebleu takes one list for each n-th reference, with None where a prompt has fewer.
+        streams, texts = list(zip_longest(*references.values())), [" ".join(row["generated"].split()) for row in found]
+        return sacrebleu.corpus_bleu(texts, streams, lowercase=True).score
 
     def prompt(row: dict[str, str]) -> list[int]:
         return tokenizer.encode(template.replace("{prompt}", row["mr"]))
@@ -60,7 +63,8 @@ def score_e2e(folder: Path, data: Path) -> dict[str, float]:
     compared = evenly_spaced(made, INPUTS_COMPARED)
     return {
         "perplexity": perplexity(model, pairs),
-        "bleu": sacrebleu.corpus_bleu(texts, streams, lowercase=True).score,
+        "bleu": bleu(made),
+        "bleu_without_repeats": bleu(without_repeats),
         "same_as_transformers": sum(beam_text(model, tokenizer, prompt(row)) == row["generated"] for row in compared),
     }
 

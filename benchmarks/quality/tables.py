@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.markdown import table, with_block
 
 HEADINGS = {"accuracy": "Accuracy, %", "perplexity": "Perplexity", "bleu": "BLEU"}
+HEADINGS["bleu_without_repeats"] = "BLEU, no repeats"
 
 
 def mean_and_range(values: list[float]) -> str:
