@@ -21,7 +21,7 @@ lint: .venv/has-dev
 quick: lint
 	$(PYTEST) -m "not (processes or hub or slow)"
 
-test: lint
+test: lint .venv/paddleformers
 	$(PYTEST)
 
 # Resolves pyproject.toml afresh. A local tag such as +cpu is dropped, so that either build of a version will do.
@@ -49,6 +49,11 @@ $(BIN)/python:
 .venv/has-dev: pyproject.toml $(LOCK) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint $(LOCK) -e ".[cpu,dev]"
 	touch $@ .venv/has-cpu
+
+# PaddleFormers needs other versions of these than PaddleNLP does. Its test puts them first on the path.
+.venv/paddleformers: requirements-paddleformers.lock | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $@ -r $<
 
 .venv-peers/ready: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers

@@ -1,7 +1,7 @@
 """Differentially private training on any mix of Fleet's data, sharding, tensor and pipeline parallelism.
 
-For your own model and loop, start at `make_private`. `__init__.pyi` lists the names. Each loads on first use, so
-importing ppdp imports no Paddle.
+Start at `train` and `load` or, for your own model and loop, at `make_private`. `__init__.pyi` lists the names. Each
+loads on first use, so importing ppdp imports no Paddle.
 """
 
 import lazy_loader

@@ -1,3 +1,16 @@
+from .api.accounting import get_epsilon as get_epsilon
+from .api.accounting import get_noise_multiplier as get_noise_multiplier
+from .api.evidence import report as report
+from .api.evidence import verify as verify
+from .api.exporting import Export as Export
+from .api.exporting import merge as merge
+from .api.model import Model as Model
+from .api.model import load as load
+from .api.planning import Plan as Plan
+from .api.planning import plan as plan
+from .api.starting import init as init
+from .api.training import Run as Run
+from .api.training import train as train
 from .backend.own_fleet import init_fleet as init_fleet
 from .engine.layer_rules import register_rule as register_rule
 from .engine.optimizer import PrivateShardingOptimizer as PrivateShardingOptimizer

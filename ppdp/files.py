@@ -7,6 +7,7 @@ import math
 import os
 import signal
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -48,16 +49,22 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(scratch)
 
 
+def set_signal(number: int, handler: Any) -> Any:
+    """Returns the handler before. Signals are the main thread's, so in another this does nothing."""
+    in_main = threading.current_thread() is threading.main_thread()
+    return signal.signal(number, handler or signal.SIG_DFL) if in_main else None
+
+
 @contextmanager
 def signals_interrupt() -> Iterator[None]:
     """So that the signals that end a command let it clear up."""
     numbers = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    before = {number: set_signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield
     finally:
         for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
+            set_signal(number, handler)
 
 
 @contextmanager
@@ -164,7 +171,7 @@ def jsonable(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def json_text(content: dict[str, Any]) -> str:
+def json_text(content: object) -> str:
     return json.dumps(jsonable(content), indent=2) + "\n"
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ppdp.backend.cpu import tune_cpu
 from ppdp.backend.processes import Launch, quieten_paddle
 from ppdp.config import Config
+from ppdp.files import set_signal
 
 if TYPE_CHECKING:
     from ppdp.backend.mesh import Mesh
@@ -18,5 +19,5 @@ def join_ranks(config: Config) -> "Mesh":
     from ppdp.backend.mesh import start_mesh
 
     # Importing Paddle replaced the handler with one that reports a stop as a crash.
-    signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+    set_signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))
     return start_mesh(config.parallel)

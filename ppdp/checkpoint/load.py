@@ -24,7 +24,7 @@ class Checkpoint:
         manifest = read_manifest(path)
         for name, entry in manifest.files.items():
             _check_file(path / name, entry, verify)
-        self.path = path
+        self.path, self.base = path, manifest.base
         self.state, self.seal, self.fingerprint = manifest.state, manifest.seal, manifest.fingerprint()
         self.shapes = {name: tensor.shape for name, tensor in manifest.tensors.items()}
         self._tensors = manifest.tensors

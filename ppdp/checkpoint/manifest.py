@@ -11,11 +11,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from ppdp.config.schema import Location
 from ppdp.files import Size, first_problem, jsonable, load_object
 from ppdp.placement import Box, whole_box
 
 FORMAT = "ppdp-checkpoint"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 AVERAGE = "average"
 """`<parameter>:average` is its moving average, which stands for the model where a run keeps one."""
 MANIFEST = "manifest.json"
@@ -78,6 +79,17 @@ class Seal(Binding):
     mac: str
 
 
+class Base(BaseModel):
+    """The starting model, which holds the frozen weights that a checkpoint leaves out."""
+
+    name: Location
+    revision: Location | None = None
+    beside: Location | None = None
+    """A local one's path from the run folder, in case the two have moved together."""
+    digest: str
+    """Of its weights and of the run's model description."""
+
+
 class Manifest(BaseModel):
     """A checkpoint in which each element is stored exactly once."""
 
@@ -85,10 +97,12 @@ class Manifest(BaseModel):
     files: dict[FileName, FileEntry]
     tensors: dict[str, TensorEntry]
     seal: Seal | None = None
+    base: Base | None = None
 
     def fingerprint(self) -> str:
         """Changes with the step and with any stored byte."""
-        return checksum({"step": self.state.step, **self.model_dump(include={"files", "tensors"})})
+        base = {"base": self.base.digest} if self.base else {}
+        return checksum({"step": self.state.step, **base, **self.model_dump(include={"files", "tensors"})})
 
     @model_validator(mode="after")
     def _each_element_once(self) -> "Manifest":

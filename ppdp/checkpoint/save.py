@@ -18,7 +18,7 @@ import safetensors.numpy
 from pydantic import ValidationError
 
 from ppdp.checkpoint.load import DTYPES, is_good, last_good_checkpoint, list_checkpoints
-from ppdp.checkpoint.manifest import MANIFEST, Manifest, RunState, Seal, encode_manifest
+from ppdp.checkpoint.manifest import MANIFEST, Base, Manifest, RunState, Seal, encode_manifest
 from ppdp.errors import CheckpointError
 from ppdp.files import first_problem, make_folder, read_json, sync, write_synced, writing
 from ppdp.placement import Box, box_shape
@@ -83,6 +83,7 @@ def commit(
     state: RunState,
     tokenizer_files: Mapping[str, bytes],
     seal: Callable[[str], Seal] | None = None,
+    base: Base | None = None,
 ) -> Path:
     """Checks that each element was written exactly once, then completes the checkpoint. `seal` gets its fingerprint."""
     staging, final = staging_folder(run, step), run / f"step_{step}"
@@ -91,7 +92,7 @@ def commit(
             files, tensors = _collect_receipts(staging, ranks, shapes)
             files |= {name: _write_file(staging / name, content) for name, content in tokenizer_files.items()}
             try:
-                manifest = Manifest.model_validate({"state": state, "files": files, "tensors": tensors})
+                manifest = Manifest.model_validate({"state": state, "files": files, "tensors": tensors, "base": base})
             except ValidationError as error:
                 raise CheckpointError(f"{final} was not saved: {first_problem(error)}.") from None
             manifest.seal = seal(manifest.fingerprint()) if seal else None
@@ -105,7 +106,7 @@ def commit(
     return final
 
 
-def prune(run: Path, keep: int, spare: Path | None = None) -> None:
+def prune(run: Path, keep: int, *spare: Path | None) -> None:
     """Removes all but the newest `keep` checkpoints. The newest one that passes its checksums stays, and `spare`."""
     old = list_checkpoints(run)[: -max(keep, 1)]
     good = last_good_checkpoint(run) if old else None
@@ -113,7 +114,7 @@ def prune(run: Path, keep: int, spare: Path | None = None) -> None:
         return
     with writing(run):
         for path in old:
-            if path not in (good, spare):
+            if path not in (good, *spare):
                 # Renamed first, so that a half-removed folder never bears a step's name.
                 doomed = run / f"{_REMOVING}{path.name}"
                 _delete(doomed)

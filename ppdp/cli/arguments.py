@@ -8,7 +8,7 @@ from ppdp.files import jsonable
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run, checkpoint or model folder, or a hub name")
+    parser.add_argument("model", metavar="MODEL", help="a run, checkpoint, model folder, peft adapter or hub name")
 
 
 def add_overrides(parser: argparse.ArgumentParser, example: str = "parallel.mp_degree=2") -> None:

@@ -11,7 +11,7 @@ from ppdp.console import complain, printable
 from ppdp.launch.failures import expected_failure
 from ppdp.version import __version__
 
-COMMANDS = ("init", "train", "plan", "merge", "eval", "predict", "generate", "verify", "audit", "report")
+COMMANDS = ("init", "train", "plan", "merge", "eval", "predict", "generate", "chat", "verify", "audit", "report")
 
 
 class Parser(argparse.ArgumentParser):

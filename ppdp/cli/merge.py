@@ -1,30 +1,33 @@
-"""Merge a sharded checkpoint into one model folder for PaddleNLP or Hugging Face."""
+"""Merge a sharded checkpoint into one folder for PaddleNLP, transformers, peft or sentence-transformers."""
 
 import argparse
 
 from ppdp.console import say
 
 
+class _NotGiven(str):
+    """The default, which gives way to hf for a family that PaddleNLP lacks."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="a step_<N> folder, or a run folder for its newest")
+    parser.add_argument(
+        "checkpoint", metavar="CHECKPOINT", help="a step_<N> folder, or a run folder for its best or newest"
+    )
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--format", choices=["paddlenlp", "hf"], default="paddlenlp", help="default: paddlenlp")
+    parser.add_argument(
+        "--format",
+        choices=["paddlenlp", "hf", "peft", "sentence-transformers"],
+        default=_NotGiven("paddlenlp"),
+        help="default: paddlenlp, or hf for a family that it lacks",
+    )
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], default="float32", help="default: float32"
+    )
+    parser.add_argument("--base", metavar="MODEL", help="where the run's starting model is, if it has moved")
 
 
 def run(args: argparse.Namespace) -> None:
-    from ppdp.run.merge import merge
+    from ppdp.api.exporting import merge
 
-    model = merge(args.checkpoint, args.out, args.format)
-    spent = model.privacy
-    assert spent is not None
-    step = "" if spent.steps is None else f", after {spent.steps} steps"
-    say(f"Wrote {args.out} ({args.format} format{step}).", f"Privacy: {spent.summary()}.")
-    for earlier in spent.ancestors():
-        say(f"Spent before this run, and not included above: {earlier.summary()}.")
-    if model.spec.pooling:
-        say("That library has no mean-pooled classifier, so it loads the backbone alone. Use `ppdp predict`.")
-    if spent.unfinished:
-        say(
-            f"Warning: this model is unfinished: it has {spent.steps:,} of the {spent.planned_steps:,} planned steps. "
-            "For the whole one, let training go on to the end, and merge its last checkpoint."
-        )
+    format = None if isinstance(args.format, _NotGiven) else args.format
+    say(*merge(args.checkpoint, args.out, format=format, dtype=args.dtype, base=args.base).lines)

@@ -14,8 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ppdp.inference.answering import predict_file
-    from ppdp.inference.text_model import TextModel
+    from ppdp.api.model import load
 
-    count = predict_file(TextModel(args.model, args.overrides, classifies=True), args.input, args.output)
+    count = load(args.model, args.overrides).predict_file(args.input, args.output)
     say(f"Wrote {count:,} rows to {args.output}.")

@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ppdp.reporting import write_report
+    from ppdp.api.evidence import report
 
-    say(f"Wrote {write_report(args.run_folder, args.verify, args.audit)}")
+    say(f"Wrote {report(args.run_folder, verify=args.verify, audit=args.audit)}")

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+from ppdp.cli import train
 from ppdp.cli.arguments import add_overrides
 from ppdp.cli.main import Parser, exit_status
-from ppdp.cli.train import train_here
-from ppdp.config import load_config
 
 
 def run_script(default_config: Path, description: str | None) -> int:
@@ -13,4 +12,4 @@ def run_script(default_config: Path, description: str | None) -> int:
     parser.add_argument("--config", default=default_config, metavar="FILE", help=f"by default {default_config.name}")
     add_overrides(parser)
     args = parser.parse_intermixed_args()
-    return exit_status(lambda: train_here(lambda: load_config(args.config, args.overrides)))
+    return exit_status(lambda: train.run(args))

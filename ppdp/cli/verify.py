@@ -13,22 +13,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ppdp.config import load_config
-    from ppdp.run.folder import RunFolder
-    from ppdp.verification.verify import verify_layout
+    from ppdp.api.evidence import verified
 
-    config = load_config(args.config, args.overrides)
-    result = verify_layout(config)
-    folder = RunFolder(config.train.output_dir)
-    saves = not args.no_save and folder.path.exists() and not folder.is_foreign()
-    if saves:
-        folder.write_json("verify.json", result)
+    result, kept = verified(args.config, args.overrides, save=not args.no_save)
     if args.json:
         print_json(result)
     else:
         say(f"Layout {result['layout']}, on {result['device']}")
         for check in result["checks"]:
             say(f"{'PASS' if check['passed'] else 'FAIL'}  {check['name']}: {check['detail']}")
-        if saves:
-            say(f"Kept in {folder.path / 'verify.json'} for `ppdp report`.")
+        if kept:
+            say(f"Kept in {kept} for `ppdp report`.")
     return 0 if result["passed"] else 1

@@ -1,7 +1,7 @@
 """Reads settings from YAML and overrides, and turns each mistake into one message."""
 
-import copy
 import difflib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +15,9 @@ from ppdp.config.yaml_text import parse_yaml
 from ppdp.errors import ConfigError
 
 Entry = TypeVar("Entry")
+Overrides = Sequence[str] | Mapping[str, Any]
+"""`section.key=value` texts, or values by their dotted keys."""
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 MAX_CONFIG_BYTES = 1 << 20
 _PAIRS = [
@@ -103,14 +106,32 @@ def _assign(settings: dict[str, Any], key: str, value: Any) -> None:
     settings[name] = value
 
 
-def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
-    """A copy of nested dictionaries, with `section.key=value` overrides on top. Nothing is checked yet."""
-    merged = {name: copy.deepcopy(value) for name, value in settings.items() if value is not None}
-    for override in overrides:
+def _plain(value: Any) -> Any:
+    """As YAML would have given it."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist() if hasattr(value, "tolist") else value
+
+
+def keys_and_values(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        for key, value in _plain(overrides).items():
+            whole_section = isinstance(value, dict) and key in Config.model_fields
+            yield from ((f"{key}.{name}", one) for name, one in value.items()) if whole_section else [(str(key), value)]
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise ConfigError(f"The override {override!r} is not of the form section.key=value.")
-        value = _override_value(key, text)
+        yield key, _override_value(key, text)
+
+
+def overridden(settings: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """A copy of nested dictionaries, with `section.key=value` overrides on top. Nothing is checked yet."""
+    merged = {name: _plain(value) for name, value in settings.items() if value is not None}
+    for key, value in keys_and_values(overrides):
         _assign(merged, key, value)
         if key in REPLACES and value is not None:
             section, name = REPLACES[key].split(".")
@@ -118,7 +139,7 @@ def overridden(settings: Mapping[str, Any], overrides: Sequence[str]) -> dict[st
     return merged
 
 
-def build_config(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+def build_config(settings: Mapping[str, Any], overrides: Overrides = ()) -> Config:
     merged = overridden(settings, overrides)
     try:
         return Config.model_validate({"model": {}, "data": {}, "privacy": {}, **merged})
@@ -128,7 +149,10 @@ def build_config(settings: Mapping[str, Any], overrides: Sequence[str] = ()) -> 
         raise ConfigError(_explain(problem)) from None
 
 
-def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(path: ConfigSource, overrides: Overrides = ()) -> Config:
+    """From a YAML file, or from nested dictionaries."""
+    if isinstance(path, Mapping):
+        return build_config(path, overrides)
     try:
         with Path(os.path.expanduser(path)).open("rb") as file:  # noqa: PTH111 (Path's raises on `~typo`)
             text = file.read(MAX_CONFIG_BYTES + 1)
@@ -149,8 +173,8 @@ def choose(table: Mapping[str, Entry], key: str, name: str) -> Entry:
     return table[name]
 
 
-def with_overrides(config: Config, *overrides: str) -> Config:
-    return build_config(config.model_dump(), overrides)
+def with_overrides(config: Config, *overrides: str | Mapping[str, Any]) -> Config:
+    return build_config(functools.reduce(overridden, overrides, config.model_dump()))
 
 
 def dump_config(config: Config) -> str:

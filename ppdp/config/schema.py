@@ -85,6 +85,7 @@ class ModelConfig(Section):
     trainable: Literal["biases", "head"] | None = None
     pooling: Literal["mean"] | None = None
     head_init: Literal["random", "zeros", "labels"] = "random"
+    revision: Location | None = None
 
 
 class WeightedPath(Section):
@@ -244,6 +245,13 @@ class TrainConfig(Section):
     visualdl: bool = False
     stop_status: Annotated[Natural, Field(le=255)] = 0
     timeout: Positive = 1800.0
+    best_metric: str | None = None
+    patience: Count | None = None
+    report_to: Annotated[list[str], BeforeValidator(_as_list)] = []
+
+    @property
+    def trackers(self) -> list[str]:
+        return sorted({*self.report_to, *["visualdl"] * self.visualdl})
 
     @model_validator(mode="after")
     def _one_length(self) -> "TrainConfig":

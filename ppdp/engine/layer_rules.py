@@ -20,8 +20,9 @@ from ppdp.backend.own_model import normalised_axes, own_parameters, stand_in, st
 from ppdp.backend.sequence_parallel import GatheringLinear, ScatteringLinear, all_positions
 from ppdp.errors import ConfigError
 from ppdp.kernels.plain import at_least_float32
-from ppdp.models.layers import LayerNorm, RMSNorm, VocabProjection
+from ppdp.models.layers import VocabProjection
 from ppdp.models.lora import Linear
+from ppdp.models.norms import LayerNorm, RMSNorm
 from ppdp.privacy import rules
 from ppdp.privacy.unit_gradients import Formed, Outer, UnitGradient
 

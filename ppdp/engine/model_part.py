@@ -14,7 +14,7 @@ from ppdp.data.batching import MicroBatch
 from ppdp.engine.layout import frozen_start, segment_parameters, stage_placements, stage_segments
 from ppdp.models.building import build_model
 from ppdp.models.context import Context
-from ppdp.models.spec import TIED_WEIGHT, ModelSpec, is_trainable, split_plan
+from ppdp.models.spec import TIED_WEIGHT, ModelSpec, is_trainable, layer_of, split_plan
 from ppdp.models.transformer import Transformer
 from ppdp.placement import ReadBox
 
@@ -90,9 +90,10 @@ class ModelPart:
         return self.segments[-1:], paddle.to_tensor(batch.features).astype(self._dtype)
 
     def partial(self, segment: Segment) -> list[str]:
-        """The trained parameters of which each mp rank finds only its own positions' gradient."""
-        names = segment.parameters if segment.is_block and segment.position_shares > 1 else []
-        return [name for name in names if name in self.trainable and self.placements[name].split_axis is None]
+        """The trained parameters of which each mp rank finds only its own positions' or heads' gradient."""
+        by_position = segment.is_block and segment.position_shares > 1
+        shared = [name for name in segment.parameters if by_position or layer_of(self.spec, name).every_head]
+        return [name for name in shared if name in self.trainable and self.placements[name].split_axis is None]
 
     def target_losses(self, logits: Tensor, batch: MicroBatch) -> Tensor:
         """Cross-entropy at each target. The vocabulary is split over mp; a classifier's labels are not."""

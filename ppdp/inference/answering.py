@@ -29,11 +29,7 @@ def predict_file(model: TextModel, source: str, output: str) -> int:
 
 def generate_file(model: TextModel, source: str, output: str, decoding: Decoding, *, raw: bool, chat: bool) -> int:
     def answer(prompts: list[Tokens], first: int) -> list[dict[str, Any]]:
-        found = enumerate(model.generate(prompts, decoding, first))
-        return [
-            {"generated": model.tokenizer.decode_after(prompts[place // decoding.num_samples], one)}
-            for place, one in found
-        ]
+        return [{"generated": text} for text in model.texts(prompts, decoding, first)]
 
     def encode(values: dict[str, Any]) -> Tokens:
         return model.prompt(values, raw=raw, chat=chat)

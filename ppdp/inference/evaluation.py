@@ -13,14 +13,14 @@ from ppdp.models.spec import ModelSpec
 from ppdp.recipes import make_recipe
 from ppdp.recipes.units import UnitReader
 from ppdp.run.inputs import check_positions, load_inputs
-from ppdp.run.stored_model import open_model
+from ppdp.run.stored_model import StoredModel, open_model
 
 
-def evaluate_stored(model: str, config: Config) -> dict[str, Any]:
+def evaluate_stored(model: str, config: Config, stored: StoredModel | None = None) -> dict[str, Any]:
     """Preference pairs are scored against the config's own model, as they are in training."""
     if config.data.validation is None:
         raise ConfigError("The config has no validation data. Pass data.validation=FILE.")
-    stored = open_model(model)
+    stored = stored or open_model(model)
     config = _fitted(config, stored.spec, model)
     if config.data.token_rules is None and "token_rules" in stored.reading:
         config = with_overrides(config, f"data.token_rules={stored.reading['token_rules']}")

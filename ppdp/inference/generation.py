@@ -1,5 +1,6 @@
 """Continues prompts in batches, with a key-value cache."""
 
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -37,10 +38,11 @@ def generate(
     decoding: Decoding,
     *,
     eos_id: int | None = None,
+    other_stops: Sequence[int] = (),
     vocab_size: int | None = None,
     first: int = 0,
 ) -> list[Tokens]:
-    """The new tokens of each sample of each prompt. They end before `eos_id`, at the limit, or with the positions.
+    """The new tokens of each sample of each prompt. They end before a stop token, at the limit, or with the positions.
 
     `vocab_size`, the tokenizer's, keeps a padded vocabulary's spare ids from being chosen. `first` is how many prompts
     the same seed has served before.
@@ -56,18 +58,23 @@ def generate(
     def room(search: Search) -> int:
         return min(decoding.max_new_tokens, a.max_positions - len(search[0]))
 
+    def scores(logits: np.ndarray) -> np.ndarray:
+        for stop in other_stops:  # the searches know only one
+            logits[:, eos_id], logits[:, stop] = np.maximum(logits[:, eos_id], logits[:, stop]), -np.inf
+        return logits[:, :vocab_size]
+
     position_bytes = 8 * a.num_layers * a.num_kv_heads * a.head_dim
     for steps, group in groupby(sorted(searches, key=lambda search: len(search[0])), room):
         waiting = list(group)
         while waiting and steps:
             rows = min(_MOST_ROWS, _CACHE_BYTES // (position_bytes * (len(waiting[-1][0]) + steps)))
             batch = [waiting.pop() for _ in range(min(max(rows // decoding.num_beams, 1), len(waiting)))]
-            _run(model, batch, steps, vocab_size)
+            _run(model, batch, steps, scores)
     return [tokens for _, search in searches for tokens in search.results]
 
 
 @paddle.no_grad()
-def _run(model: Transformer, batch: list[Search], steps: int, vocab_size: int | None) -> None:
+def _run(model: Transformer, batch: list[Search], steps: int, scores: Callable[[np.ndarray], np.ndarray]) -> None:
     """Equal prompts share their first pass, and a row leaves the batch when it ends."""
     prompts = {prompt: row for row, prompt in enumerate(dict.fromkeys(tuple(prompt) for prompt, _ in batch))}
     longest = max(map(len, prompts))
@@ -75,7 +82,7 @@ def _run(model: Transformer, batch: list[Search], steps: int, vocab_size: int | 
     tokens = np.array([prompt[:1] * (longest - len(prompt)) + prompt for prompt in prompts], np.int64)
     running = [(search, prompts[tuple(prompt)], 1) for prompt, search in batch]
     for step in range(1, steps + 1):
-        logits, before = _next_logits(model, tokens, cache)[:, :vocab_size], running
+        logits, before = scores(_next_logits(model, tokens, cache)), running
         rows: list[int] = []
         running, chosen = [], []
         for search, start, count in before:

@@ -1,6 +1,5 @@
 """A stored model in one process, from text to text. It reads a row as its training did."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,12 @@ import numpy as np
 from scipy.special import softmax
 
 from ppdp.backend.cpu import tune_cpu
-from ppdp.config import build_config
+from ppdp.config import Overrides, build_config
+from ppdp.config.loading import keys_and_values
+from ppdp.console import complain
 from ppdp.data.fields import Fields, as_text
 from ppdp.data.store import Row
+from ppdp.data.tokenizing.export import stop_tokens
 from ppdp.errors import ConfigError, ModelError
 from ppdp.inference.decoding import Decoding, Tokens
 from ppdp.recipes.base import Forms, fields_of
@@ -30,25 +32,28 @@ _PROMPTS = ["prompt", "messages", "src", "text"]
 
 
 class TextModel:
-    """`overrides` are a config's, such as `data.text_field=note`. Raises unless the model `classifies` as wanted."""
+    """`overrides` are a config's, such as `data.text_field=note`."""
 
-    def __init__(self, path_or_name: str, overrides: Sequence[str] = (), *, classifies: bool) -> None:
+    def __init__(self, path_or_name: str, overrides: Overrides = ()) -> None:
         self.stored = open_model(path_or_name)
         self.spec, self.tokenizer = self.stored.spec, self.stored.tokenizer
-        if classifies and not self.spec.labels:
-            raise ModelError("This is a language model, so it has no labels to predict; use `ppdp generate` with it.")
-        if self.spec.labels and not classifies:
-            raise ModelError("This model is a classifier, so it cannot generate text; use `ppdp predict` with it.")
         data = {"train": "unused", "max_seq_len": self.spec.architecture.max_positions, **self.stored.reading}
         settings = {"model": {"name_or_path": path_or_name}, "data": data, "privacy": {"enabled": False}}
         self.config = build_config(settings, overrides)
-        self.overridden = {override.partition("=")[0] for override in overrides}
+        self.overridden = {key for key, _ in keys_and_values(overrides)}
         if unused := sorted(
             key for key in self.overridden if key != "parallel.threads" and not key.startswith("data.")
         ):
             raise ConfigError(f"{unused[0]} has no effect on a trained model. Pass only data.* or parallel.threads.")
         check_positions(self.config, self.spec)
         tune_cpu(self.config.parallel.threads)
+
+    def require(self, *, classifies: bool) -> "TextModel":
+        if classifies and not self.spec.labels:
+            raise ModelError("This is a language model, so it has no labels to predict; use `ppdp generate` with it.")
+        if self.spec.labels and not classifies:
+            raise ModelError("This model is a classifier, so it cannot generate text; use `ppdp predict` with it.")
+        return self
 
     @cached_property
     def _network(self) -> "Transformer":
@@ -100,8 +105,41 @@ class TextModel:
     def generate(self, prompts: list[Tokens], decoding: Decoding, first: int = 0) -> list[Tokens]:
         from ppdp.inference.generation import generate
 
-        eos_id, vocab_size = self.tokenizer.eos_id, self.tokenizer.vocab_size
-        return generate(self._network, prompts, decoding, eos_id=eos_id, vocab_size=vocab_size, first=first)
+        size = self.tokenizer.vocab_size
+        stops = [one for one in stop_tokens(self.tokenizer, self.spec.architecture.eos_ids) if one < size]
+        stops = [one for one in stops if self.tokenizer.decode([one]) in self.tokenizer.special_names()]
+        eos_id, others = (stops[0], stops[1:]) if stops else (None, [])
+        return generate(
+            self._network, prompts, decoding, eos_id=eos_id, other_stops=others, vocab_size=size, first=first
+        )
+
+    def texts(self, prompts: list[Tokens], decoding: Decoding, first: int = 0) -> list[str]:
+        found = enumerate(self.generate(prompts, decoding, first))
+        return [self.tokenizer.decode_after(prompts[place // decoding.num_samples], one) for place, one in found]
+
+    def typed_prompt(self, text: str, *, raw: bool, chat: bool) -> tuple[Tokens, str]:
+        """For a prompt given by itself. Also returns it as the model sees it; nothing for a chat."""
+        template = Template(self.config.data)
+        raw = raw or (not chat and self._takes_as_typed(text, template))
+        if not (raw or chat or PROMPT in template.places):
+            raise ConfigError(
+                "This model's template names other fields. Give them in a row, as with --input, "
+                "or type all of it with --raw."
+            )
+        return self.prompt({"prompt": text}, raw=raw, chat=chat), "" if chat else text if raw else template.fill(
+            {PROMPT: text}
+        )
+
+    def _takes_as_typed(self, text: str, template: Template) -> bool:
+        """Release 0.1.0's merged folders had no template, so scripts for them type it out."""
+        if self.stored.checkpoint or "data.prompt_template" in self.overridden:
+            return False
+        before, _, after = template.fill({PROMPT: "\0"}).partition("\0")
+        if PROMPT in template.places and text.startswith(before) and text.endswith(after):
+            return True
+        if self.config.data.first_rules:
+            complain(f"Note: This model takes a prompt as typed, and was trained on {template.text!r}.")
+        return self.config.data.first_rules
 
     def predict(self, texts: list[Row]) -> list[dict[str, Any]]:
         """Each text's likeliest label, and the probability that the model gives it."""

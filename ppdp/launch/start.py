@@ -12,6 +12,7 @@ from ppdp.backend.joining import join_ranks
 from ppdp.backend.processes import Launch
 from ppdp.config import Config, with_overrides
 from ppdp.errors import CheckpointError, ConfigError, UserError
+from ppdp.launch.listening import Listener, starters_listener
 from ppdp.launch.liveness import giving_pulse
 from ppdp.launch.peers import watching_peers
 from ppdp.launch.preparing import prepared_run
@@ -22,6 +23,7 @@ from ppdp.planning.summary import describe_layout
 from ppdp.run.folder import RunFolder
 from ppdp.run.inputs import Inputs, load_inputs
 from ppdp.run.job import JOB_FILE, LOGS, Job
+from ppdp.run.statement import PrivacyStatement
 
 if TYPE_CHECKING:
     from ppdp.backend.mesh import Axis, Mesh
@@ -45,33 +47,37 @@ def fit_to_processes(config: Config, processes: int | None) -> Config:
     return config
 
 
-def train(config: Config) -> int:
+def train(config: Config, listener: Listener | None = None) -> int:
     """Trains on as many local processes as the degrees need. Returns the exit status."""
     config = fit_to_processes(config, None)
     with prepared_run(config) as prepared:
         if prepared is None:
             return 0
         (job, inputs), run = prepared, RunFolder(config.train.output_dir)
-        run_on_ranks(train_on_rank, {"folder": str(run.path)}, config, run.path / LOGS, inputs=inputs)
+        run_on_ranks(
+            train_on_rank, {"folder": str(run.path)}, config, run.path / LOGS, inputs=inputs, listener=listener
+        )
         return _status(job, run)
 
 
 def _status(job: Job, run: RunFolder) -> int:
-    return 0 if (run.path / f"step_{job.plan.steps}").exists() else job.config.train.stop_status
+    spent = PrivacyStatement.read(run.path)
+    return 0 if spent and not spent.unfinished else job.config.train.stop_status
 
 
-def train_on_rank(folder: str, inputs: Inputs | None = None) -> None:
+def train_on_rank(folder: str, inputs: Inputs | None = None, listener: Listener | None = None) -> None:
     job = Job.load(RunFolder(folder))
-    run_job(job, inputs, join_ranks(job.config))
+    run_job(job, inputs, join_ranks(job.config), listener or starters_listener())
 
 
-def run_job(job: Job, inputs: Inputs | None, mesh: "Mesh") -> None:
+def run_job(job: Job, inputs: Inputs | None, mesh: "Mesh", listener: Listener | None) -> None:
     """This rank's part. It has `inputs` already if it prepared the job."""
     run, rank = RunFolder(job.config.train.output_dir), mesh.world.rank
     with giving_pulse(run.path / LOGS, rank) if mesh.world.size > 1 else nullcontext():
         from ppdp.training.loop import Loop  # Paddle is imported only once the process is tuned
 
-        loop, announce = Loop(job, inputs or load_inputs(job.config), run, mesh), say_stopping if rank == 0 else None
+        loop = Loop(job, inputs or load_inputs(job.config, verify=False), run, mesh, listener)
+        announce = say_stopping if rank == 0 else None
         with stop_requests(announce, process_ends=Launch.from_environment() is not None) as asked_to_stop:
             loop.train(asked_to_stop)
 
@@ -104,7 +110,7 @@ def _shared_job(run: RunFolder, launch_id: str, world: "Axis") -> Job:
     return Job.load(run)
 
 
-def train_as_launched(load: Callable[[], Config], launch: Launch) -> NoReturn:
+def train_as_launched(load: Callable[[], Config], launch: Launch, listener: Listener | None = None) -> NoReturn:
     """This process is one rank of the launcher's."""
     logs: list[Path] = []
 
@@ -124,7 +130,7 @@ def train_as_launched(load: Callable[[], Config], launch: Launch) -> NoReturn:
             (job, inputs), run = prepared, RunFolder(config.train.output_dir)
             logs.append(run.path / LOGS)
             with watching_peers(logs[0], launch, config.train.timeout):
-                run_job(job, inputs, mesh)
+                run_job(job, inputs, mesh, listener)
             return _status(job, run)
 
     run_rank(work, launch.rank, lambda: logs[0] if logs else None, linger=_LAUNCHER_POLL_SECONDS)

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ppdp.files import set_signal
+
 
 @contextmanager
 def stop_requests(
@@ -27,14 +29,25 @@ def stop_requests(
         if first and on_first:
             on_first()
 
-    before = {number: signal.signal(number, note) for number in numbers}
+    before = {number: set_signal(number, note) for number in numbers}
     for number in numbers:
         signal.siginterrupt(number, False)  # Gloo treats an interrupted wait as fatal
     try:
         yield lambda: received
     finally:
         for number, handler in before.items():
-            signal.signal(number, signal.SIG_IGN if received or process_ends else handler or signal.SIG_DFL)
+            set_signal(number, signal.SIG_IGN if received or process_ends else handler)
+
+
+@contextmanager
+def handlers_kept(keep: bool) -> Iterator[None]:
+    """For a program that goes on after the run, and must hear Ctrl-C again. A command is about to end instead."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items() if keep else ():
+            set_signal(number, handler)
 
 
 def say_stopping() -> None:

@@ -19,6 +19,7 @@ from ppdp.console import complain
 from ppdp.errors import LESS_MEMORY, UserError
 from ppdp.files import writing
 from ppdp.launch.failures import LOST, WorkerError, first_failure
+from ppdp.launch.listening import VARIABLE, Line
 from ppdp.launch.liveness import Signs, StallWatch, read_pulse
 from ppdp.launch.stop_signals import stop_requests
 from ppdp.launch.worker import CALL_FILE
@@ -31,7 +32,8 @@ def run_on_ranks(
 ) -> None:
     """Calls a module-level function on every rank, with JSON `arguments`. Only rank 0's standard output is shown.
 
-    A lone rank is this process, so it also gets what is `loaded` here already.
+    A lone rank is this process, so it also gets what is `loaded` here already. Rank 0 of several can reach a
+    `listener` among that through `starters_listener`.
     """
     processes, timeout = config.parallel.processes, config.train.timeout
     if processes == 1:
@@ -39,7 +41,7 @@ def run_on_ranks(
         return
     call = {"module": function.__module__, "function": function.__name__, "arguments": arguments}
     workers: list[subprocess.Popen[bytes]] = []
-    with stop_requests() as asked_to_stop:
+    with stop_requests() as asked_to_stop, contextlib.closing(Line(listener := loaded.get("listener"))) as line:
         try:
             with writing(logs):
                 logs.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -47,9 +49,9 @@ def run_on_ranks(
                     stale.unlink()
                 (logs / CALL_FILE).write_text(json.dumps(call))
                 for rank, environment in enumerate(worker_environments(processes)):
-                    workers.append(_start(rank, environment, logs))
+                    workers.append(_start(rank, environment, logs, line.descriptor if listener and not rank else None))
             watch = StallWatch(lambda rank: _sign_of_life(workers[rank].pid, logs, rank), timeout, complain)
-            statuses = _wait(workers, asked_to_stop, watch)
+            statuses = _wait(workers, asked_to_stop, watch, line)
         finally:
             for worker in workers:
                 worker.kill()
@@ -58,13 +60,14 @@ def run_on_ranks(
             raise _explain(statuses, logs, asked_to_stop())
 
 
-def _start(rank: int, environment: dict[str, str], logs: Path) -> "subprocess.Popen[bytes]":
+def _start(rank: int, environment: dict[str, str], logs: Path, line: int | None) -> "subprocess.Popen[bytes]":
     # -c and not -m, which would let a file in the user's folder stand in for a module.
     start = f"import sys; sys.path[:] = {sys.path!r}; import runpy; runpy.run_module('ppdp.launch.worker', {{}}, '__main__')"  # noqa: E501
     with (logs / f"rank-{rank}.log").open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-c", start, str(logs)],
-            env={**os.environ, **environment},
+            env={**os.environ, **environment, **({} if line is None else {VARIABLE: str(line)})},
+            pass_fds=() if line is None else (line,),
             stdin=subprocess.DEVNULL,
             stdout=None if rank == 0 else log,
             stderr=log,
@@ -82,7 +85,7 @@ def _sign_of_life(pid: int, logs: Path, rank: int) -> Signs:
 
 
 def _wait(
-    workers: list["subprocess.Popen[bytes]"], asked_to_stop: Callable[[], bool], watch: StallWatch
+    workers: list["subprocess.Popen[bytes]"], asked_to_stop: Callable[[], bool], watch: StallWatch, line: Line
 ) -> list[int | None]:
     """Until all have ended, or shortly after one has failed."""
     deadline, told = float("inf"), False
@@ -97,7 +100,7 @@ def _wait(
         if None not in statuses or time.monotonic() > deadline:
             return statuses
         watch.look([rank for rank, status in enumerate(statuses) if status is None], told)
-        time.sleep(0.1)
+        line.serve(0.1)
 
 
 def _explain(statuses: list[int | None], logs: Path, stopped: bool) -> BaseException:

@@ -56,10 +56,22 @@ class Architecture:
     token_types: int = 0
     rope_theta: float = 10000.0
     rope_scaling: RopeScaling | None = None
-    # The model never looks at these; they are carried over to exports.
+    # The model never looks at these three; they are carried over to exports.
     bos_id: int | None = None
     eos_ids: tuple[int, ...] = ()
     pad_id: int | None = None
+    head_norms: bool = False
+    """Whether each head's queries and keys pass an RMSNorm."""
+    sliding_window: int | None = None
+    """How many positions a token sees, its own included."""
+    first_position: int = 0
+    """The rows of the position table before that of the first token."""
+    task_types: int = 0
+    task_id: int = 0
+    drops_attention_output: bool = True
+    pooler_activation: str = "tanh"
+    pooler_dropout: float = 0.0
+    """Before the pooler; `classifier_dropout` comes after it."""
 
     @property
     def group_size(self) -> int:

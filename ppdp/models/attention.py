@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from ppdp.kernels.plain import as_mask, attention, count_up, split_heads
 from ppdp.models.context import Context
 from ppdp.models.lora import block_linear, project
+from ppdp.models.norms import RMSNorm
 from ppdp.models.spec import ModelSpec
 
 
@@ -23,27 +24,37 @@ class Attention(nn.Layer):
         self.group_size, self.head_dim, self.dropout_rate = a.group_size, a.head_dim, a.attention_dropout
         self.qkv = block_linear(spec, "attention.qkv", a.hidden_size, a.qkv_size, a.qkv_bias)
         self.output = block_linear(spec, "attention.output", a.attention_size, a.hidden_size, a.attention_output_bias)
+        self.query_norm, self.key_norm = (
+            RMSNorm(a.head_dim, a.norm_epsilon) if a.head_norms else nn.Identity() for _ in range(2)
+        )
+        self.window = a.sliding_window
 
     def forward(self, hidden: Tensor, ctx: Context) -> Tensor:
         queries, keys, values = split_heads(project(self.qkv, hidden, ctx), self.group_size, self.head_dim)
+        queries, keys = self.query_norm(queries), self.key_norm(keys)
         if self.rotary is not None:
             queries, keys = self.rotary(queries, ctx), self.rotary(keys, ctx)
         if ctx.cache is not None:
             keys, values = ctx.cache.extend(self.site, keys, values)
-        mask = ctx.constant(("mask", queries.shape[2], keys.shape[2]), lambda: self._padding_mask(queries, keys, ctx))
+        mask = ctx.constant(("mask", queries.shape[2], keys.shape[2]), lambda: self._mask(queries, keys, ctx))
         drop = partial(ctx.drop, rate=self.dropout_rate, site=f"{self.site}.weights", per_head=True)
         drops = ctx.dropout is not None and self.dropout_rate > 0
         return project(self.output, attention(queries, keys, values, mask, self.causal, drop if drops else None), ctx)
 
-    def _padding_mask(self, queries: Tensor, keys: Tensor, ctx: Context) -> Tensor | None:
+    def _mask(self, queries: Tensor, keys: Tensor, ctx: Context) -> Tensor | None:
         """An encoder has one also where no row is padded, lest a unit's batch-mates choose its kernel."""
+        seen = keys.shape[2]
         if not self.causal and ctx.lengths is not None:
-            return as_mask(count_up(keys.shape[2]) >= _by_row(ctx.lengths), keys.dtype)
-        if ctx.cache is None or not ctx.cache.padding.any():
+            return as_mask(count_up(seen) >= _by_row(ctx.lengths), keys.dtype)
+        padding = ctx.cache.padding if ctx.cache else np.zeros(1)
+        if not padding.any() and seen <= (self.window or seen):
             return None
-        places = count_up(keys.shape[2])
-        others = places != places[-queries.shape[2] :].unsqueeze(1)  # padding sees itself: softmax needs something
-        return as_mask((places < _by_row(ctx.cache.padding)) & others, keys.dtype)
+        places = count_up(seen)
+        behind = places[-queries.shape[2] :].unsqueeze(1) - places
+        unseen = behind >= (self.window or seen)
+        if padding.any():  # padding sees itself: softmax needs something
+            unseen = unseen | ((places < _by_row(padding)) & (behind != 0))
+        return as_mask(unseen.reshape([-1, 1, *behind.shape]), keys.dtype)
 
 
 def _by_row(counts: np.ndarray) -> Tensor:

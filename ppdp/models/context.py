@@ -61,8 +61,8 @@ class Context:
             self._constants[key] = make()
         return self._constants[key]
 
-    def position_ids(self, tokens: Tensor) -> Tensor:
+    def position_ids(self, tokens: Tensor, first: int = 0) -> Tensor:
         """[rows, T] and not [1, T], so that each row has its own gradient."""
         rows, length = tokens.shape
-        places = np.tile(np.arange(self.offset, self.offset + length, dtype=np.int64), (rows, 1))
+        places = np.tile(first + self.offset + np.arange(length, dtype=np.int64), (rows, 1))
         return paddle.to_tensor(np.maximum(places - self.cache.padding[:, None], 0) if self.cache else places)

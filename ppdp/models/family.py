@@ -33,6 +33,8 @@ class Family:
     """Models with random weights. One must be `<name>-tiny`, on which the tests check the family."""
     dropout_rates: tuple[str, ...]
     """The fields of `Architecture` that `model.dropout` replaces."""
+    formats: tuple[Format, ...] = ("paddlenlp", "hf")
+    """Those that it is read from and written in. The first is the default."""
     causal: bool = True
     rotary: bool = False
     """Such a family may also group its queries, and have heads that do not share the hidden size."""

@@ -9,10 +9,12 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-from ppdp.kernels.plain import layer_norm, mean_of_rows, rms_norm, select_positions, swiglu
+from ppdp.kernels.plain import mean_of_rows, select_positions, swiglu
 from ppdp.models.attention import Attention
 from ppdp.models.context import Context
 from ppdp.models.lora import block_linear, project
+from ppdp.models.norms import LayerNorm as LayerNorm
+from ppdp.models.norms import RMSNorm as RMSNorm  # users' own models import it from here
 from ppdp.models.spec import ModelSpec
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,30 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate=True),
     "relu": functional.relu,
     "silu": functional.silu,
+    "tanh": paddle.tanh,
 }
-
-
-class LayerNorm(nn.LayerNorm):
-    """Over the last axis."""
-
-    def __init__(self, size: int, epsilon: float) -> None:
-        super().__init__(size, epsilon)
-        self.epsilon = epsilon
-
-    def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.weight, self.bias, self.epsilon)
-
-
-class RMSNorm(nn.Layer):
-    """`x` over its root mean square along the last axis, times a weight."""
-
-    def __init__(self, size: int, epsilon: float) -> None:
-        super().__init__()
-        self.epsilon = epsilon
-        self.weight = self.create_parameter([size], default_initializer=nn.initializer.Constant(1.0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.epsilon)
 
 
 class VocabProjection(nn.Layer):

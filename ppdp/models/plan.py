@@ -20,6 +20,8 @@ class LayerPlan:
     """The last two make a classification head, which trains beside adapters. A folder may lack its pooler."""
     init_scale: float = 1.0
     """Of a new weight's deviation."""
+    every_head: bool = False
+    """Whether all attention heads share it, so that each mp rank finds only its own heads' gradient."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,13 @@ class ModelPlan:
 
 def attention_layers(a: Architecture, init_scale: float = 1.0) -> dict[str, LayerPlan]:
     """Those of `Attention`. `init_scale` is for the layer that writes to the residual stream."""
+    head_norm = LayerPlan("norm", (a.head_dim,), every_head=True)
     return {
         "attention.qkv": LayerPlan("linear", (a.hidden_size, a.qkv_size), a.qkv_bias, "column"),
         "attention.output": LayerPlan(
             "linear", (a.attention_size, a.hidden_size), a.attention_output_bias, "row", init_scale=init_scale
         ),
+        **({"attention.query_norm": head_norm, "attention.key_norm": head_norm} if a.head_norms else {}),
     }
 
 

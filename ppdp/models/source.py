@@ -1,21 +1,15 @@
-"""Where a run's starting weights come from: a preset, a folder or the hub."""
+"""Where a run's starting weights come from: a preset, or a stored model."""
 
 import json
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ppdp.config.schema import ModelConfig
-from ppdp.console import some_of
 from ppdp.errors import ConfigError, ModelError
 from ppdp.files import digest_of
-from ppdp.models.formats.config_file import ConfigFile
-from ppdp.models.formats.hub import locate
 from ppdp.models.formats.peft_names import lora_targets
-from ppdp.models.formats.pretrained import PretrainedWeights
-from ppdp.models.formats.translation import read_config
+from ppdp.models.kept import Kept, Weights, find_model
 from ppdp.models.presets import is_preset, preset
 from ppdp.models.spec import Lora, ModelSpec, layer_of
 from ppdp.placement import Box, whole_box
@@ -26,10 +20,8 @@ class ModelSource:
     """A starting model's description and, unless it is a preset, its weights."""
 
     spec: ModelSpec
-    folder: Path | None = None
-    weights: PretrainedWeights | None = field(default=None, repr=False)
-    reading: dict[str, Any] = field(default_factory=dict)
-    """The data settings that ppdp trained it with, if it did."""
+    kept: Kept | None = None
+    weights: Weights | None = field(default=None, repr=False)
     keeps_head: bool = False
     """Whether it is a stored classifier whose head serves these labels."""
     warnings: tuple[str, ...] = ()
@@ -44,20 +36,21 @@ class ModelSource:
     def digest(self) -> str:
         """Changes with the description or with any byte of the weights, which it reads in full."""
         weights = self._opened_weights()
-        return digest_of(json.dumps(self.spec.to_json(), sort_keys=True).encode(), *(weights.paths if weights else ()))
+        return digest_of(
+            json.dumps(self.spec.to_json(), sort_keys=True).encode(), *(weights.content if weights else ())
+        )
 
-    def _opened_weights(self) -> PretrainedWeights | None:
-        if self.folder and not self.weights:
+    def _opened_weights(self) -> Weights | None:
+        if self.kept and not self.weights:
             raise RuntimeError("This source was loaded with weights=False.")
         return self.weights
 
 
-def _choose_labels(file: ConfigFile, wanted: tuple[str, ...] | None) -> tuple[tuple[str, ...] | None, list[int] | None]:
+def _choose_labels(kept: Kept, wanted: tuple[str, ...] | None) -> tuple[tuple[str, ...] | None, list[int] | None]:
     """The model's labels and, if the stored head is kept, the place among them of each stored label."""
-    stored = file.labels
+    stored, single_label = kept.labels, kept.single_label
     if stored is None:
         return wanted, None
-    single_label = file.problem_type == "single_label_classification"
     if wanted is None or wanted == stored:
         if single_label and len(stored) > 1:
             return stored, list(range(len(stored)))
@@ -73,30 +66,30 @@ def _choose_labels(file: ConfigFile, wanted: tuple[str, ...] | None) -> tuple[tu
 
 
 def load_source(
-    config: ModelConfig, labels: list[str] | None, *, tokenizer_vocab: int | None = None, weights: bool = True
+    config: ModelConfig,
+    labels: list[str] | None,
+    *,
+    tokenizer_vocab: int | None = None,
+    weights: bool = True,
+    kept: Kept | None = None,
 ) -> ModelSource:
     """Describe the starting model and check its files' headers, or with `weights=False` only its config.
 
-    With `labels` the model is a classifier. A stored classifier stays one even without them.
+    With `labels` the model is a classifier. A stored classifier stays one even without them. `kept` is the model,
+    if the caller has found it.
     """
     name, classes = config.name_or_path, tuple(labels) if labels else None
-    folder = file = head_order = None
-    pooling, warnings = config.pooling, []
-    if is_preset(name):
+    head_order, pooling, warnings = None, config.pooling, list[str]()
+    if is_preset(name) and not kept:
         family, architecture = preset(name, config.sizes, tokenizer_vocab)
     else:
         if config.sizes:
             raise ConfigError(f"model.sizes applies only to presets, and {name} is not one; remove model.sizes.")
-        folder = locate(name, weights=weights)
-        family, file, architecture, unknown = read_config(folder)
-        if unknown:
-            warnings.append(
-                f"The config.json of {name} sets {some_of(unknown):.200}, which ppdp does not know. If that changes "
-                "what the model computes, do not train it here."
-            )
-        classes, head_order = _choose_labels(file, classes)
-        pooling = pooling or (file.ppdp.pooling if classes else None)
-        if head_order and pooling != file.ppdp.pooling:
+        kept = kept or find_model(name, config.revision, weights)
+        family, architecture, warnings = kept.family, kept.architecture, list(kept.warnings)
+        classes, head_order = _choose_labels(kept, classes)
+        pooling = pooling or (kept.pooling if classes else None)
+        if head_order and pooling != kept.pooling:
             head_order = None
             warnings.append(f"The head of {name} does not read the {pooling}, so under model.pooling it starts new.")
     if tokenizer_vocab and tokenizer_vocab > architecture.vocab_size:
@@ -114,5 +107,7 @@ def load_source(
             spec,
             lora=Lora(lora.rank, lora.alpha, lora_targets(spec, lora.target_modules) if lora.target_modules else None),
         )
-    opened = PretrainedWeights(folder, file, spec, head_order) if folder and file and weights else None
-    return ModelSource(spec, folder, opened, file.ppdp.data if file else {}, bool(head_order), tuple(warnings))
+    if config.revision and not (kept and kept.revision):
+        raise ConfigError(f"model.revision is for a model on the hub, and {name} is not one. Remove it.")
+    opened = kept.open(spec, head_order) if kept and weights else None
+    return ModelSource(spec, kept, opened, bool(head_order), tuple(warnings))

@@ -63,7 +63,7 @@ class ModelSpec:
             raise ModelError(f"The model family {self.family!r} is unknown; ppdp has {', '.join(FAMILIES)}.")
         if not self.causal and not self.labels:
             raise ModelError(
-                f"A {self.family.upper()} model reads in both directions, so it cannot predict the next token. "
+                f"A model of the {self.family} family reads in both directions, so it cannot predict the next token. "
                 "Set recipe: classify and data.labels, or choose a GPT or Llama model."
             )
         if self.pooling and not self.labels:
@@ -208,5 +208,6 @@ def shrunken(spec: ModelSpec, *, num_layers: int, mp_degree: int) -> ModelSpec:
         bos_id=None,
         eos_ids=(),
         pad_id=None,
+        sliding_window=spec.architecture.sliding_window and min(spec.architecture.sliding_window, 5),
     )
     return replace(spec, architecture=architecture)

@@ -8,15 +8,15 @@ from typing import Any
 
 import yaml
 
-from ppdp.config import Config, build_config
+from ppdp.config import Config, Overrides, build_config
 from ppdp.config.loading import KNOWN_KEYS, REPLACES, overridden
 
 
 class Draft:
     """A given key is never changed, nor is one chosen that would replace it. The first choice of a key stands."""
 
-    def __init__(self, overrides: Sequence[str]) -> None:
-        self._overrides = list(overrides)
+    def __init__(self, overrides: Overrides) -> None:
+        self._overrides = overrides
         self._given = _flat(overridden({}, overrides))
         self._chosen: dict[str, Any] = {}
         self._reasons: dict[str, str] = {}

@@ -41,9 +41,8 @@ _USUAL_TOKENS = 64
 _MOST_PASSES = 10
 
 
-def choose_settings(overrides: Sequence[str], name: str) -> tuple[Draft, Inputs, PrivacyPlan, list[str]]:
+def choose_settings(draft: Draft, name: str) -> tuple[Inputs, PrivacyPlan, list[str]]:
     """`name` is the config's. With no data, they are the demo's. Last come the warnings about the data."""
-    draft = Draft(overrides)
     if not draft.given("data.train"):
         if draft.given("recipe") and draft.value("recipe") != "pretrain":
             raise ConfigError("data.train is missing. Pass data.train=FILE, or no keys at all for the demo.")
@@ -73,7 +72,7 @@ def choose_settings(overrides: Sequence[str], name: str) -> tuple[Draft, Inputs,
             draft.choose(key, value, "for this host; it changes only speed and memory")
     for key, value in at_once.items():
         draft.choose(key, value)
-    return draft, inputs, plan, found.warnings
+    return inputs, plan, found.warnings
 
 
 def _choose_what_trains(draft: Draft) -> Inputs:
@@ -85,11 +84,12 @@ def _choose_what_trains(draft: Draft) -> Inputs:
             draft.choose("model.trainable", "head", "noise grows with what trains")
         else:
             draft.choose("model.lora", {"rank": 4, "alpha": 16}, "noise grows with what trains")
-    if target == "response":
-        draft.choose("data.prompt_template", "{prompt}\n")
     if target == "response" and recipe_kind(config).rows_per_record == 1:
         draft.choose("data.score_turns", "all", "of a chat's answers")
     probe = load_inputs(draft.trying({"data.max_seq_len": 2}), weights=False)
+    if target == "response":  # a later stage goes on as the one before it asked
+        earlier = probe.source.kept and probe.source.kept.reading.get("prompt_template")
+        draft.choose("data.prompt_template", earlier if isinstance(earlier, str) else "{prompt}\n")
     if (labels := probe.recipe.labels) and not probe.source.keeps_head:
         named = pretrained and not probe.source.spec.causal and _are_words(labels)
         draft.choose("model.pooling", "mean")

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Classify(Recipe, name="classify"):
 
     target = "label"
     forms = (("text", "label"),)
+    gains: ClassVar = {"loss": -1, "accuracy": 1, "macro_f1": 1}
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -16,10 +16,10 @@ FRESH_NOISE = "set privacy.key_file=null to go on with fresh noise"
 TOKEN_RULES = "data.token_rules"
 
 _KEYED = "privacy.key_file"
-_PATHS = {"model.name_or_path", "model.tokenizer", "data.train", "data.validation", "data.labels"}
+_PATHS = {"model.name_or_path", "model.revision", "model.tokenizer", "data.train", "data.validation", "data.labels"}
 _NEUTRAL_IN_TRAIN = (
     "micro_batch_size output_dir resume_from log_steps log_private_metrics eval_steps save_steps keep_checkpoints "
-    "visualdl stop_status timeout"
+    "visualdl stop_status timeout best_metric patience report_to"
 )
 _NEUTRAL = {*_PATHS, "data.max_validation_units", *(f"train.{name}" for name in _NEUTRAL_IN_TRAIN.split())}
 _STATEFUL = {"optimizer.name", "optimizer.momentum", "optimizer.ema_decay"}

@@ -62,6 +62,14 @@ class RunFolder:
                     return True
         return False
 
+    def check(self) -> None:
+        """Raises unless a run could be written here."""
+        if self.is_foreign():
+            raise CheckpointError(f"{self.path} is not empty and not a ppdp run. Choose a new train.output_dir.")
+        nearest = next(filter(os.path.exists, (self.path, *self.path.absolute().parents)))
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise CheckpointError(f"Cannot write {self.path}: permission denied. Choose another train.output_dir.")
+
     def lock(self) -> AbstractContextManager[None]:
         """Keeps other runs out."""
         self._claim()
@@ -95,8 +103,7 @@ class RunFolder:
     def _claim(self) -> None:
         if os.path.lexists(self.path / LOCK_FILE):
             return
-        if self.is_foreign():
-            raise CheckpointError(f"{self.path} is not empty and not a ppdp run. Choose a new train.output_dir.")
+        self.check()
         with files.writing(self.path):
             files.make_folder(self.path)
             (self.path / LOCK_FILE).touch()

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ppdp.config import Config
+from ppdp.config.schema import ModelConfig
 from ppdp.data.overlap import Overlap
 from ppdp.data.readers.paths import Source
 from ppdp.data.tokenizing.folders import generation_settings, load_tokenizer
@@ -13,12 +15,14 @@ from ppdp.engine.optimizer_table import optimizer_kind
 from ppdp.errors import ConfigError
 from ppdp.models.formats.hub import locate
 from ppdp.models.presets import is_preset
-from ppdp.models.source import ModelSource, load_source
+from ppdp.models.source import ModelSource
 from ppdp.models.spec import ModelSpec, count_parameters
 from ppdp.placement import ReadBox
 from ppdp.privacy.plan import Corpus, PrivacyPlan, make_plan, steps_for
 from ppdp.recipes import Recipe, make_recipe
 from ppdp.recipes.units import UnitReader
+from ppdp.run.best import standing_checkpoint
+from ppdp.run.sources import is_run_or_checkpoint, open_source, privacy_of, tokenizer_folder
 from ppdp.run.statement import PrivacyStatement
 
 DEFAULT_STEPS = 100
@@ -40,7 +44,7 @@ class Inputs:
 
     def already_spent(self) -> list[PrivacyStatement]:
         """The statements of every ppdp run behind the starting model, oldest first."""
-        statement = PrivacyStatement.read(self.source.folder) if self.source.folder else None
+        statement = privacy_of(self.source.kept) if self.source.kept else None
         return statement.lineage() if statement else []
 
     def starting_weights(self, config: Config) -> ReadBox:
@@ -51,25 +55,37 @@ class Inputs:
         return lambda name, box: draw(name, box) if (found := self.source.read(name, box)) is None else found
 
 
-def load_inputs(config: Config, *, weights: bool = True) -> Inputs:
-    """`weights=False` neither downloads nor opens the weights."""
+def load_inputs(config: Config, *, weights: bool = True, verify: bool = True) -> Inputs:
+    """`weights=False` neither downloads nor opens the weights. `verify=False` skips a starting run's checksums."""
     recipe, model = make_recipe(config), config.model
     optimizer_kind(config.optimizer)
     tokenizer = None
     if model.tokenizer or is_preset(model.name_or_path):
         name = model.tokenizer or "bytes"
-        tokenizer = load_tokenizer(name if name == "bytes" else locate(name, weights=False), config.data.first_rules)
-    source = load_source(
-        model, recipe.labels, tokenizer_vocab=tokenizer.vocab_size if tokenizer else None, weights=weights
+        tokenizer = load_tokenizer(name if name == "bytes" else _locate_tokenizer(name, model), config.data.first_rules)
+    source = open_source(
+        model,
+        recipe.labels,
+        tokenizer_vocab=tokenizer.vocab_size if tokenizer else None,
+        weights=weights,
+        verify=verify,
     )
     if source.spec.labels and not recipe.labels:
         raise ConfigError(f"{model.name_or_path} is a classifier. Use recipe: classify, or a language model.")
     check_layout(source.spec, config.parallel)
     check_positions(config, source.spec)
-    tokenizer = tokenizer or load_tokenizer(source.folder or "bytes", config.data.first_rules)
-    if source.folder:
-        tokenizer.conventions.generation = generation_settings(source.folder)
+    tokenizer = tokenizer or load_tokenizer(
+        tokenizer_folder(kept) if (kept := source.kept) else "bytes", config.data.first_rules
+    )
+    if source.kept:
+        tokenizer.conventions.generation = next(filter(None, map(generation_settings, source.kept.folders)), {})
     return Inputs(recipe, source, tokenizer)
+
+
+def _locate_tokenizer(name: str, model: ModelConfig) -> Path:
+    if is_run_or_checkpoint(path := Path(name).expanduser()):
+        return standing_checkpoint(path, verify=False).path
+    return locate(name, weights=False, revision=model.revision if name == model.name_or_path else None)
 
 
 def check_positions(config: Config, spec: ModelSpec) -> None:

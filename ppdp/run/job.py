@@ -4,7 +4,7 @@ import uuid
 
 from pydantic import BaseModel, Field
 
-from ppdp.checkpoint.manifest import Binding
+from ppdp.checkpoint.manifest import Base, Binding
 from ppdp.config import Config
 from ppdp.errors import CheckpointError
 from ppdp.privacy.plan import PrivacyPlan
@@ -30,6 +30,8 @@ class Job(BaseModel):
     private_validation: bool
     same_streams: bool = False
     """Whether the key goes on with the streams that made the checkpoint."""
+    base: Base | None = None
+    """Where checkpoints are to leave the frozen weights."""
     version: str = ""
     """Of the ppdp that prepared it."""
     launch_id: str = Field(default_factory=lambda: uuid.uuid4().hex)

@@ -53,5 +53,5 @@ def _move_files(draft: Path, out: Path, last: str) -> None:
             moved.append(path.rename(out / path.name))
     except BaseException:
         for path in moved:
-            path.unlink()
+            path.rename(draft / path.name)
         raise

@@ -48,6 +48,8 @@ class PrivacyStatement(BaseModel):
     corpora: list[CorpusStatement] = []
     """`sample_rate` and `epsilon` above are the largest of theirs."""
     key_file_used: bool = False
+    chosen_among: Size | None = None
+    """Where results decided at which step to stop, or which to keep: the steps that `epsilon` is for."""
     earlier: list["PrivacyStatement"] = []
     """What the starting model had already spent, oldest first."""
 
@@ -103,6 +105,14 @@ class PrivacyStatement(BaseModel):
         ]
         return self.model_copy(update={"corpora": corpora}) if corpora else self
 
+    def chosen_in(self, run: "PrivacyStatement") -> "PrivacyStatement":
+        """For the step that `run` found best. That choice rests on all of the run's steps."""
+        steps = run.chosen_among or run.steps or 0
+        if steps <= (self.chosen_among or self.steps or 0):
+            return self
+        corpora = {"corpora": run.corpora} if run.corpora else {}
+        return self.model_copy(update={"chosen_among": steps, "epsilon": run.epsilon, **corpora})
+
     @property
     def guaranteed(self) -> bool:
         bounded = self.epsilon is not None and math.isfinite(self.epsilon) and self.delta is not None
@@ -118,7 +128,7 @@ class PrivacyStatement(BaseModel):
 
     @property
     def unfinished(self) -> bool:
-        return self.steps is not None and self.steps < (self.planned_steps or 0)
+        return self.steps is not None and (self.chosen_among or self.steps) < (self.planned_steps or 0)
 
     def ancestors(self) -> list["PrivacyStatement"]:
         """Each model that training started from, once, whether `earlier` lists it directly or inside another."""

@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from ppdp.config.schema import TOKEN_RULES
 from ppdp.console import complain
 from ppdp.data.overlap import Overlap
 from ppdp.data.readers.paths import Source, find_corpora, reading
-from ppdp.data.store import FEATURES_FILE, Record, TokenStore
+from ppdp.data.store import FEATURES_FILE, TokenStore
 from ppdp.errors import CheckpointError, DataError
 from ppdp.files import digest_of, load_model, signals_interrupt, writing
 from ppdp.run.folder import RunFolder
@@ -58,12 +59,10 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Survey:
-    """What planning needs to know of the training data. All of it is private."""
+    """What `init` needs to know of the training data. All of it is private."""
 
     counts: list[int]
-    longest: int
     warnings: list[str]
-    first_units: list[list[Record]]
 
 
 class _Maker:
@@ -87,11 +86,11 @@ class _Maker:
         draft = self._run.private.parent / _DRAFT
         shutil.rmtree(draft, ignore_errors=True)
         try:
-            yield self.find() or self._make(draft)
+            yield self.find() or self.make(draft)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def _make(self, folder: Path) -> Tokens:
+    def make(self, folder: Path) -> Tokens:
         overlap, inputs, warnings = Overlap(), self._inputs, []
         compared = overlap if self._config.privacy.enabled and self._validation else None
         if self._validation:
@@ -158,26 +157,27 @@ def install(tokens: Tokens, run: RunFolder) -> None:
         stale.unlink()
 
 
-def survey(config: Config, inputs: Inputs, shown: int = 0) -> Survey:
+def tokens_to_plan(config: Config, inputs: Inputs, scratch: Path) -> Tokens:
+    """Those of large data are kept for training, if the run folder is free. Others go to `scratch`."""
+    return _kept(config, inputs) or _Maker(config, inputs, RunFolder(scratch)).make(scratch / "tokens")
+
+
+def survey(config: Config, inputs: Inputs) -> Survey:
     """With a public count, the data need not exist yet."""
-    length = config.data.max_seq_len
-    if config.privacy.units and not shown:
-        return Survey([config.privacy.units], length, [], [])
-    corpora = find_corpora(config.data.corpora)
-    if sum(source.size for sources in corpora for source in sources) >= KEPT_FROM_BYTES and (
-        kept := _kept(config, inputs)
-    ):
-        first = list(map(kept.train.unit, range(min(shown, len(kept.train)))))
-        return Survey(kept.train.corpora, min(max(kept.train.longest, 1), length), kept.warnings, first)
-    reader, longest, first = inputs.reader(corpora), 1, []
-    for unit in map(list, reader.units()):
-        longest = max([longest, *(len(row.tokens) for record in unit for row in record)])
-        first += [unit] if len(first) < shown else []
-    return Survey(reader.counts, min(longest, length), reader.warnings, first)
+    if config.privacy.units:
+        return Survey([config.privacy.units], [])
+    if kept := _kept(config, inputs):
+        return Survey(kept.train.corpora, kept.warnings)
+    reader = inputs.reader(find_corpora(config.data.corpora))
+    for unit in reader.units():
+        deque(unit, maxlen=0)
+    return Survey(reader.counts, reader.warnings)
 
 
 def _kept(config: Config, inputs: Inputs) -> Tokens | None:
-    """None where the run folder is not free, or the validation data is not there yet."""
+    """None where the data is small, the run folder is not free, or the validation data is not there yet."""
+    if sum(source.size for sources in find_corpora(config.data.corpora) for source in sources) < KEPT_FROM_BYTES:
+        return None
     run = RunFolder(config.train.output_dir)
     with ExitStack() as held:
         try:

@@ -4,24 +4,31 @@ from collections.abc import Callable
 from typing import Any
 
 from ppdp.console import say
+from ppdp.files import jsonable
 from ppdp.privacy.accounting import next_milestone
 from ppdp.privacy.plan import PrivacyPlan
+from ppdp.run.best import Best
 from ppdp.run.folder import RunFolder
 from ppdp.run.job import Job
 from ppdp.run.ledger import LEDGER_FILE, Ledger, charged_steps
-from ppdp.run.metrics import METRICS_FILE, MetricsLog, retire_visualdl, rows_until
+from ppdp.run.metrics import METRICS_FILE, MetricsLog, rows_until
 from ppdp.run.statement import PRIVACY_FILE, PrivacyStatement
+from ppdp.run.trackers import retire_visualdl
 from ppdp.training.progress import Progress
 from ppdp.training.trainer import StepResult
 
 Row = dict[str, Any]
+Listener = Callable[[Row], bool]
+"""Gets each new line of metrics.jsonl, and says whether to stop."""
 
 
 class Journal:
     """Every epsilon that it writes is an upper bound, also if the process is killed a moment later."""
 
-    def __init__(self, job: Job, run: RunFolder, first_step: int) -> None:
-        self._run, self._job, self._plan = run, job, job.plan
+    def __init__(self, job: Job, run: RunFolder, first_step: int, listener: Listener | None = None) -> None:
+        self._run, self._job, self._plan, self._listener = run, job, job.plan, listener
+        self.ended_by: str | None = None
+        """What chose to end the run, having seen its results. It then claims the epsilon of its whole plan."""
         self._log_steps = job.config.train.log_steps
         self._ledger = Ledger(run.path / LEDGER_FILE)
         self._charged = charged_steps(self._ledger.steps_taken, first_step, job.plan.noise_block, job.same_streams)
@@ -32,16 +39,21 @@ class Journal:
         if job.private_validation:  # an earlier launch may have published it
             public, private = _moving_evaluations(public, private)
         self._private = MetricsLog(run.private / METRICS_FILE, private)
-        board = run.path / "visualdl" if job.config.train.visualdl else None
-        if not board:
+        if "visualdl" not in job.config.train.trackers:
             retire_visualdl(run.path / "visualdl", run.private)
-        self._public = MetricsLog(run.path / METRICS_FILE, public, board)
+        self._public = MetricsLog(run.path / METRICS_FILE, public, job.config.train.trackers)
+        self.best = Best(job.config, run.path, public)
+        self.best.record()
         self._shown_epsilon(first_step + 1)  # the accountant's slow start must not skew the time left
         self._progress = Progress(first_step, self._plan.steps)
 
     def statement(self, step: int, *, last: bool) -> PrivacyStatement:
         """For a checkpoint. Only a launch's last gets the accountant's tightest figure, which takes seconds."""
-        return self._statement(step, lambda steps: self._epsilon(steps, last))
+        if not self.ended_by:
+            return self._statement(step, lambda steps: self._epsilon(steps, last))
+        whole = self._statement(self._plan.steps, lambda steps: self._epsilon(steps, last))
+        taken = {"steps": step, "attempted_steps": step + self._lost_steps, "chosen_among": self._plan.steps}
+        return whole.model_copy(update=taken)
 
     def before_step(self, step: int) -> None:
         """privacy.json runs ahead to the next logged step, so that no crash leaves it too low."""
@@ -54,7 +66,7 @@ class Journal:
 
     def before_training(self, evaluation: dict[str, float]) -> None:
         public = {"step": 0, "epsilon": self._plan.epsilon_after(0), "learning_rate": 0.0}
-        self._public.write(public if self._job.private_validation else public | evaluation)
+        self._publish(public if self._job.private_validation else public | evaluation)
         if self._job.private_validation:
             self._private.write({"step": 0, **evaluation})
         self._progress.log(0, {}, evaluation)
@@ -67,11 +79,18 @@ class Journal:
         public = {"step": step, "epsilon": epsilon, "learning_rate": result.learning_rate}
         private = {"step": step, "step_seconds": seconds, "tokens": result.tokens, **result.private_metrics}
         (private if self._job.private_validation else public).update(evaluation)
-        self._public.write(public)
         self._private.write(private)
+        self._publish(public)
         loss = {name: value for name, value in result.private_metrics.items() if name == "loss"}
         self._progress.show(loss)
         self._progress.log(step, {"epsilon": epsilon, **loss}, evaluation)
+
+    def _publish(self, row: Row) -> None:
+        self._public.write(row)
+        self.best.note(row["step"], row)
+        told = self._listener is not None and self._listener(jsonable(row))
+        if row["step"] < self._plan.steps and (told or self.best.exhausted):
+            self.ended_by = "A callback" if told else "train.patience"
 
     def close(self) -> None:
         self._progress.close()
@@ -90,12 +109,16 @@ class Journal:
             say("Stopped before taking a step. Run the same command to go on.")
             return
         spent, saved = self.settle(step).summary(), self._run.path / f"step_{step}"
-        if step < self._plan.steps:
+        if self.ended_by:
+            say(f"{self.ended_by} ended the run after step {step}, with its whole plan's {spent}. Saved {saved}.")
+        elif step < self._plan.steps:
             say(f"Stopped after step {step}, with {spent}. Saved {saved}; run the same command to resume.")
             if step % self._plan.noise_block and not self._job.binding:
                 say("Warning: That step is inside a noise block. A resume begins a new block, which raises epsilon.")
         else:
             say(f"Finished {step} steps, with {spent}. Saved {saved}.")
+        if self.best.checkpoint:
+            say(f"The run stands for {self.best.checkpoint}, which has the best {self._job.config.train.best_metric}.")
 
     def _statement(self, step: int, epsilon_after: Callable[[int], float]) -> PrivacyStatement:
         attempted = step + self._lost_steps

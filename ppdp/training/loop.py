@@ -14,6 +14,7 @@ from ppdp.console import say
 from ppdp.data.store import TokenStore
 from ppdp.data.tokenizing.tokenizer import Tokenizer
 from ppdp.engine.randomness import shared_key
+from ppdp.placement import Box
 from ppdp.privacy.keys import Key
 from ppdp.run.folder import RunFolder
 from ppdp.run.inputs import Inputs
@@ -21,7 +22,7 @@ from ppdp.run.job import Job
 from ppdp.run.key_binding import sealer
 from ppdp.run.tokens import TOKENS
 from ppdp.training.divergence import DivergenceError, DivergenceWatch
-from ppdp.training.journal import Journal
+from ppdp.training.journal import Journal, Listener
 from ppdp.training.label_head import with_label_head
 from ppdp.training.saving import commit_checkpoint, write_shards
 from ppdp.training.trainer import Trainer
@@ -39,6 +40,10 @@ def _start_trainer(job: Job, inputs: Inputs, run: RunFolder, mesh: Mesh, key: Ke
     weights = inputs.starting_weights(job.config)
     if job.config.model.head_init == "labels" and not checkpoint:
         weights = with_label_head(weights, job.config, inputs, mesh)
+
+    def resumed(name: str, box: Box) -> np.ndarray:
+        return checkpoint.read(name, box) if checkpoint and name in checkpoint.shapes else weights(name, box)
+
     trainer = Trainer(
         job.config,
         inputs.source.spec,
@@ -47,7 +52,7 @@ def _start_trainer(job: Job, inputs: Inputs, run: RunFolder, mesh: Mesh, key: Ke
         key,
         TokenStore(run.path / TOKENS / "train"),
         weights,
-        checkpoint.read if checkpoint else None,
+        resumed if checkpoint else None,
     )
     if checkpoint:
         trainer.restore(checkpoint.state.step, checkpoint.read)
@@ -67,17 +72,20 @@ class _Lead:
 
     def commit(self, trainer: Trainer, last: bool) -> None:
         statement = self.journal.statement(trainer.optimizer.steps_taken, last=last)
-        commit_checkpoint(trainer, self.run.path, self.tokenizer, statement, sealer(self.key, self.job.binding))
+        commit_checkpoint(
+            trainer, self.run.path, self.tokenizer, statement, sealer(self.key, self.job.binding), self.job.base
+        )
+        self.journal.best.record()
         if keep := self.job.config.train.keep_checkpoints:
-            prune(self.run.path, keep, spare=self.divergence.good_checkpoint())
+            prune(self.run.path, keep, self.divergence.good_checkpoint(), self.journal.best.checkpoint)
 
 
 class Loop:
     """One rank's part in a job. Building it loads the model and, for a new run, evaluates it."""
 
-    def __init__(self, job: Job, inputs: Inputs, run: RunFolder, mesh: Mesh) -> None:
+    def __init__(self, job: Job, inputs: Inputs, run: RunFolder, mesh: Mesh, listener: Listener | None = None) -> None:
         key = _shared_key(job, mesh)
-        self.run, self.trainer = run, _start_trainer(job, inputs, run, mesh, key)
+        self.job, self.run, self.trainer = job, run, _start_trainer(job, inputs, run, mesh, key)
         mesh.world.barrier()  # loading takes ranks unequal times, and the first pipeline message has a shorter timeout
         self.validation = TokenStore(run.path / TOKENS / "validation") if job.config.data.validation else None
         step, self.lead = self.trainer.optimizer.steps_taken, None
@@ -86,7 +94,7 @@ class Loop:
         if mesh.world.rank == 0:
             chance_loss = inputs.recipe.chance_loss(inputs.source.spec.architecture.vocab_size)
             journal, divergence = (
-                Journal(job, run, step),
+                Journal(job, run, step, listener),
                 DivergenceWatch(job, run.path, step, chance_loss, weight_size),
             )
             self.lead = _Lead(job, run, inputs.tokenizer, key, journal, divergence)
@@ -121,8 +129,9 @@ class Loop:
             step += 1
             self._take(step)
             last = step == self.trainer.plan.steps or self._stopping()
-            if last or _save_is_due(step, self.trainer.config.train.save_steps, self.trainer.plan.noise_block):
-                write_shards(self.trainer, self.run.path)
+            due = _due_at_block_end(step, self.job.config.train.save_steps, self.job.plan.noise_block)
+            if last or due or (self.job.config.train.best_metric and self._anyone(self._is_best(step))):
+                write_shards(self.trainer, self.run.path, self.job.base)
                 if self.lead:
                     self.lead.commit(self.trainer, last)
                 last = last or self._stopping()  # a save is long, and the request may have come during it
@@ -133,8 +142,14 @@ class Loop:
         self.trainer.mesh.world.barrier()
 
     def _stopping(self) -> bool:
-        """A collective: whether any rank was asked."""
-        return bool(self.trainer.mesh.world.sum_array(np.array([int(self._asked_to_stop())]))[0])
+        return self._anyone(self._asked_to_stop() or bool(self.lead and self.lead.journal.ended_by))
+
+    def _is_best(self, step: int) -> bool:
+        return self.lead is not None and self.lead.journal.best.step == step
+
+    def _anyone(self, own: bool) -> bool:
+        """A collective."""
+        return bool(self.trainer.mesh.world.sum_array(np.array([int(own)]))[0])
 
     def _take(self, step: int) -> None:
         trainer, lead = self.trainer, self.lead
@@ -145,7 +160,9 @@ class Loop:
         result = trainer.step()
         seconds = time.perf_counter() - began
         # A stop may come with little time, so it skips an evaluation unless this is the last.
-        due = step == trainer.plan.steps or (_is_due(step, trainer.config.train.eval_steps) and not self._stopping())
+        block = trainer.plan.noise_block if trainer.config.train.best_metric else 1  # then it may lead to a save
+        due = _due_at_block_end(step, trainer.config.train.eval_steps, block)
+        due = step == trainer.plan.steps or (due and not self._stopping())
         evaluation, weight_size = self._evaluate() if due else {}, trainer.weight_size()
         verdict = ""
         if lead:
@@ -157,10 +174,6 @@ class Loop:
             raise DivergenceError(verdict)
 
 
-def _is_due(step: int, interval: int) -> bool:
-    return interval > 0 and step % interval == 0
-
-
-def _save_is_due(step: int, interval: int, block: int) -> bool:
+def _due_at_block_end(step: int, interval: int, block: int) -> bool:
     """A save waits for the end of its noise block, where a resume costs nothing."""
     return interval > 0 and step % block == 0 and step // interval > (step - block) // interval

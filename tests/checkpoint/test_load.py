@@ -97,7 +97,7 @@ DAMAGE = [
     (lambda folder: (folder / "manifest.json").write_text("[" * 10**6), "nests deeper"),
     (lambda folder: (folder / "manifest.json").write_text("{}"), "not that of a ppdp checkpoint"),
     (lower_epsilon, "manifest.json was altered"),
-    (signed(lambda content: content.update(format_version=2)), "format version 2"),
+    (signed(lambda content: content.update(format_version=3)), "format version 3"),
     (signed(lambda content: content.pop("state")), "'state'"),
     (listed(f"../step_1/{SHARD}"), "should match pattern"),
     (listed(f"/{SHARD}"), "should match pattern"),

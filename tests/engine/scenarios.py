@@ -45,6 +45,7 @@ VARIANTS = {
     "llama-some-adapters": [LLAMA, LORA, "model.lora.target_modules=[q_proj, v_proj, down_proj]"],
     "gpt-later-turns": ["recipe=sft", "data.score_turns=all", *HEAD],
     "bert-pairs": [BERT, *CLASSIFY, "data.text_pair_field=other"],
+    "qwen3-biases-user": ["model.name_or_path=qwen3-tiny", "model.trainable=biases", *USER],
     "gpt-blocks": ["privacy.noise_block=2", "privacy.clipping=normalize"],
 }
 # Each entry of the two tables is checked without being listed above.

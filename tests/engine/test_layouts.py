@@ -12,7 +12,15 @@ pytestmark = pytest.mark.processes
 
 CORE = ["update", "tiny_batch", "replicas", "non_private", "keyed"]
 CACHED = ["bert-head-mean-user", "llama-sft-head"]
-SEQUENCES = ["llama-dpo-lora-user", "llama-some-adapters", "bert-lora-user", "gpt-mean-normalize", *CACHED]
+SEQUENCES = [
+    "llama-dpo-lora-user",
+    "llama-some-adapters",
+    "bert-lora-user",
+    "gpt-mean-normalize",
+    "qwen3",
+    "mistral",
+    *CACHED,
+]
 OTHERS = [variant for variant in VARIANTS if variant not in ("gpt", "pretrain")]
 
 
@@ -38,6 +46,8 @@ LAUNCHES = {
         *cases("sharding=3 stage=3 recompute", ["cancelling"]),
         *cases("mp=3"),
         *cases("mp=3 recompute", ["cancelling"]),
+        *cases("mp=3", ["update", "non_private", "replicas"], ["qwen3"]),
+        *cases("mp=3 recompute", ["update"], ["qwen3", "qwen3-biases-user"]),
         *cases("mp=3 sp", [*CORE, "neighbours", "bad_units"]),
         *cases("mp=3 sp", ["update", "non_private"], SEQUENCES),
         *cases("mp=3 sp recompute", ["cancelling"]),

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,9 @@ ADDRESSES = ["192.0.2.1", "192.0.2.2"]
 
 def ip(*arguments):
     subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+PPDP = str(Path(sys.executable).with_name("ppdp"))
 
 
 @pytest.fixture
@@ -45,7 +49,7 @@ def launch(hosts, overrides):
         commands = []
         for name, address, own in zip(hosts, ADDRESSES, overrides, strict=True):
             options = ["--nnodes", "2", "--master", f"{ADDRESSES[0]}:8090", "--host", address, "--log_dir", name]
-            command = ["ip", "netns", "exec", name, *launcher(1, *options), *own]
+            command = ["ip", "netns", "exec", name, *launcher(1, *options)[:-3], PPDP, "train", "run.yaml", *own]
             commands.append(running.enter_context(Command(command, name)))
         return [(command.finish(), command.output) for command in commands]
 

@@ -1,9 +1,16 @@
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import paddle
 
 from ppdp.config.schema import ModelConfig
+from ppdp.data.tokenizing.export import export_tokenizer
+from ppdp.data.tokenizing.folders import byte_backend, load_tokenizer
+from ppdp.data.tokenizing.tokenizer import Conventions, FastTokenizer
 from ppdp.models.building import load_plain_model
 from ppdp.models.families import FAMILIES
+from ppdp.models.formats.export import write_model
 from ppdp.models.source import load_source
 from ppdp.models.spec import parameter_shapes
 
@@ -43,3 +50,21 @@ def reference_logits(spec, read, tokens):
     """What transformers and PaddleNLP return: every position, or the one that a classifier reads."""
     every = logits(load_plain_model(spec, read), tokens)
     return every[:, -1 if spec.causal else 0] if spec.labels else every
+
+
+def stored_model(folder, family, format="hf", labels=None, tokenizer=None, **sizes):
+    """A folder with the byte tokenizer, as one from elsewhere."""
+    tokenizer, spec = tokenizer or load_tokenizer("bytes"), tiny_spec(family, labels)
+    spec = replace(spec, architecture=replace(spec.architecture, vocab_size=tokenizer.vocab_size, **sizes))
+    export_tokenizer(tokenizer, Path(folder), format, token_types=False)
+    write_model(spec, random_weights(spec).get, Path(folder), format)
+    return Path(folder)
+
+
+def chat_model(folder, positions=128, extra_token=None):
+    backend = byte_backend()
+    backend.add_special_tokens([extra_token] if extra_token else [])
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    tokenizer = FastTokenizer(backend, Conventions({"eos_token": "<|endoftext|>"}, template))
+    return stored_model(folder, "llama", tokenizer=tokenizer, max_positions=positions)

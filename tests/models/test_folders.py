@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from ppdp.config.schema import ModelConfig
 from ppdp.errors import ModelError
+from ppdp.models.families import FAMILIES
 from ppdp.models.formats.export import write_model
 from ppdp.models.formats.translation import read_config
 from ppdp.models.source import load_source
@@ -34,8 +35,7 @@ def edit_tensors(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("family", TINY)
-@pytest.mark.parametrize("format", ["hf", "paddlenlp"])
+@pytest.mark.parametrize(("family", "format"), [(name, one) for name in TINY for one in FAMILIES[name].formats])
 def test_any_slice_reads_back(family, format, tmp_path):
     weights = export(tmp_path, family, format=format, max_file_bytes=20_000)
     source = open_folder(tmp_path)
@@ -117,7 +117,7 @@ def test_an_old_masked_language_model_loads_with_a_new_pooler(tmp_path):
 @pytest.mark.parametrize(
     ("family", "option"),
     [
-        ("gpt", {"model_type": "mistral"}),
+        ("gpt", {"model_type": "mixtral"}),
         ("gpt", {"scale_attn_by_inverse_layer_idx": True}),
         ("gpt", {"scale_attn_weights": False}),
         ("gpt", {"activation_function": "mish"}),
@@ -168,11 +168,20 @@ def test_every_option_that_the_libraries_write_is_known(tmp_path):
     import paddlenlp.transformers as nlp
     import transformers
 
-    for library, names in ((transformers, "GPT2 Llama Qwen2 Bert"), (nlp, "GPT Llama Qwen2 Bert")):
-        for name in names.split():
+    only_there = "GPT2 Qwen3 Mistral Ernie4_5 Roberta XLMRoberta DistilBert"
+    for library, names in ((transformers, only_there), (nlp, "GPT")):
+        for name in [*names.split(), "Llama", "Qwen2", "Bert", "Ernie"]:
             config = getattr(library, f"{name}Config")()
             (tmp_path / "config.json").write_text(config.to_json_string(use_diff=False))
             assert read_config(tmp_path)[3] == [], name
+
+
+def test_mistral_has_no_window_where_it_is_null_and_the_usual_one_where_it_is_left_out(tmp_path):
+    export(tmp_path, "mistral")
+    edit_config(tmp_path, sliding_window=None)
+    assert open_folder(tmp_path).spec.architecture.sliding_window is None
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text().replace("sliding_window", "_note"))
+    assert open_folder(tmp_path).spec.architecture.sliding_window == 4096
 
 
 def test_rope_parameters_are_read_like_rope_scaling(tmp_path):

@@ -6,10 +6,12 @@ import numpy as np
 import paddle
 import pytest
 
+from ppdp.data.tokenizing.folders import load_tokenizer
 from ppdp.errors import ModelError
 from ppdp.models.architecture import RopeScaling
 from ppdp.models.building import load_plain_model
 from ppdp.models.context import Context
+from ppdp.models.families import FAMILIES
 from ppdp.models.formats.export import write_model
 from tests.hub import hub_folder
 from tests.models.helpers import LABELS, logits, open_folder, random_tokens, random_weights, reference_logits, tiny_spec
@@ -43,6 +45,8 @@ BOTH = {
     "qwen2-some-adapters": variant("qwen2", lora=LORA | {"target_modules": ["q_proj", "v_proj", "up_proj"]}),
     "bert": variant("bert"),
     "bert-lora-relu": variant("bert", lora=LORA, activation="relu", norm_epsilon=1e-3),
+    "ernie": variant("ernie"),
+    "ernie-no-tasks-lora": variant("ernie", lora=LORA, task_types=0),
 }
 HF_ONLY = {
     "gpt-untied": variant("gpt", tied=False),
@@ -54,6 +58,16 @@ HF_ONLY = {
     "llama-gelu": variant("llama", activation="gelu"),
     "qwen2-linear": variant("qwen2", rope_scaling=LINEAR),
     "bert-gelu-tanh": variant("bert", activation="gelu_tanh"),
+    "ernie-epsilon": variant("ernie", norm_epsilon=1e-3),
+    "roberta": variant("roberta"),
+    "xlm-roberta-lora": variant("xlm-roberta", lora=LORA),
+    "distilbert": variant("distilbert"),
+    "qwen3": variant("qwen3", head_dim=12),
+    "qwen3-biases-classifier": variant("qwen3", LABELS, qkv_bias=True, attention_output_bias=True),
+    "mistral": variant("mistral"),
+    "mistral-no-window-lora": variant("mistral", lora=LORA, sliding_window=None),
+    "ernie4_5": variant("ernie4_5", head_dim=12),
+    "ernie4_5-biases-lora": variant("ernie4_5", lora=LORA, qkv_bias=True, attention_output_bias=True, mlp_bias=True),
 }
 
 
@@ -198,17 +212,41 @@ def test_real_language_models_agree_with_transformers(name):
     assert_close(reference_logits(source.spec, source.read, tokens), expected)
 
 
-@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"])
+ENCODERS = ["google-bert/bert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2"]
+ENCODERS += ["FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
 @pytest.mark.hub
-def test_real_berts_agree_with_transformers_on_padded_sentence_pairs(name):
-    folder = hub_folder(name)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    batch = tokenizer([TEXT, "Short."], ["It sleeps.", "Yes."], padding=True, return_tensors="pt")
+def test_real_encoders_agree_with_transformers_on_padded_sentence_pairs(name):
+    folder, pairs = hub_folder(name), [(TEXT, "It sleeps."), ("Short, and 短.", "Yes.")]
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(pairs, padding=True, return_tensors="pt")
+    lengths, tokenizer = batch.attention_mask.sum(1).numpy(), load_tokenizer(folder)
+    for pair, ids, length in zip(pairs, batch.input_ids.tolist(), lengths, strict=True):
+        assert tokenizer.encode_framed(pair, 512)[0] == ids[:length]
     torch.manual_seed(0)
     reference = transformers.AutoModelForSequenceClassification.from_pretrained(folder, num_labels=3)
-    head = {f"head.classifier.{kind}": p.detach().numpy().T for kind, p in reference.classifier.named_parameters()}
-    source = open_folder(folder, LABELS)
-    assert all(source.read(name) is None for name in head)
-    model = load_plain_model(source.spec, lambda name: head[name] if name in head else source.read(name))
-    ctx = Context(batch.attention_mask.sum(1).numpy(), token_types=batch.token_type_ids.numpy())
+    source, theirs = open_folder(folder, LABELS), reference.state_dict()
+    names, new = FAMILIES[source.spec.family].name_map(source.spec, "hf", ()), []
+
+    def read(parameter):
+        if (found := source.read(parameter)) is None:
+            new.append(parameter)
+        return theirs[names.parts(parameter)[0].name].numpy().T if found is None else found
+
+    model = load_plain_model(source.spec, read)
+    assert "head.classifier.weight" in new and all(parameter.startswith("head.") for parameter in new)
+    assert not source.warnings and source.spec.architecture.max_positions == 512
+    ctx = Context(lengths, token_types=batch.token_type_ids.numpy() if "token_type_ids" in batch else None)
     assert_close(logits(model, batch.input_ids.numpy(), ctx)[:, 0], reference(**batch).logits.detach().numpy())
+
+
+def test_paddlenlp_s_own_ernie_3_agrees_though_it_pays_no_heed_to_its_epsilon(tmp_path):
+    paddlenlp = pytest.importorskip("paddlenlp.transformers")
+    sizes = {"vocab_size": 53, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    config = paddlenlp.ErnieConfig(**sizes, num_attention_heads=4, use_task_id=True, task_id=1, layer_norm_eps=1e-3)
+    paddle.seed(0)
+    model, tokens = paddlenlp.ErnieForSequenceClassification(config), random_tokens()
+    model.save_pretrained(str(tmp_path))
+    source = open_folder(tmp_path)
+    assert_close(reference_logits(source.spec, source.read, tokens), paddlenlp_logits(model, tokens))

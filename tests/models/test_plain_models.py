@@ -12,6 +12,7 @@ from ppdp.models.context import Context
 from ppdp.models.spec import is_trainable, parameter_shapes, split_plan
 from tests.models.helpers import LABELS, TINY, logits, random_tokens, random_weights, tiny_spec
 
+SITES = {"gpt": 7, "bert": 8, "ernie": 8, "roberta": 9, "xlm-roberta": 9, "distilbert": 6}
 families = pytest.mark.parametrize("family", TINY)
 
 
@@ -71,7 +72,7 @@ def test_each_layer_is_called_once_with_rows_first_and_dropout_sites_are_unique(
 
     logits(model, random_tokens(3), Context(dropout=dropout))
     assert sorted(calls) == sorted((name, [3]) for name in holders)
-    assert len(sites) == len(set(sites)) == {"gpt": 7, "bert": 8}.get(family, 2)
+    assert len(sites) == len(set(sites)) == SITES.get(family, 2)
 
 
 @families

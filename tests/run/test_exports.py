@@ -44,7 +44,7 @@ def test_a_merged_model_reads_rows_and_prompts_as_its_training_did(capsys):
         (json.dumps(row := {"instruction": "Add", "input": "4 5", "output": "9", "n": 2}) + "\n") * 6
     )
     trained("out", "recipe=sft", "data.train=rows.jsonl", "data.prompt_template={n}. {prompt}=")
-    model = TextModel("out", classifies=False)
+    model = TextModel("out")
     assert model.prompt(model.fields.select(row)) == list(b"2. Add\n\n4 5=")
     capsys.readouterr()
     for prompt in ("Add", ". Add="):

@@ -1,17 +1,16 @@
 import json
 import os
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ppdp.errors import CheckpointError, ConfigError
+from ppdp.errors import CheckpointError
 from ppdp.run.metrics import MetricsLog, read_metrics, rows_until
 
 
-def log_steps(path, resumed_step, last_step, loss=1.5, visualdl_dir=None):
-    log = MetricsLog(path, rows_until(path, resumed_step), visualdl_dir)
+def log_steps(path, resumed_step, last_step, loss=1.5, trackers=()):
+    log = MetricsLog(path, rows_until(path, resumed_step), trackers)
     for step in range(resumed_step + 1, last_step + 1):
         log.write({"step": step, "eval_loss": loss, "epsilon": float("inf")})
     log.close()
@@ -35,20 +34,3 @@ def test_reading_skips_what_is_not_a_row(tmp_path):
     os.truncate(path, 1 << 30)
     with pytest.raises(CheckpointError, match="1 MiB"):
         read_metrics(path)
-
-
-def test_visualdl_reads_each_step_once_after_a_resume(tmp_path):
-    visualdl = pytest.importorskip("visualdl")
-    log_steps(tmp_path / "metrics.jsonl", -1, 3, 1.5, tmp_path / "board")
-    log_steps(tmp_path / "metrics.jsonl", 1, 2, 2.5, tmp_path / "board")
-    (file,) = (tmp_path / "board").iterdir()
-    points = visualdl.LogReader(file_path=str(file)).get_data("scalar", "eval_loss")
-    assert [(point.id, point.value) for point in points] == [(0, 1.5), (1, 1.5), (2, 2.5)]
-    assert {point.timestamp for point in points} == {0}
-
-
-def test_missing_visualdl_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "visualdl", None)
-    with pytest.raises(ConfigError, match=r'pip install "\.\[visualdl\]"'):
-        MetricsLog(tmp_path / "metrics.jsonl", [], tmp_path / "board")
-    assert not list(tmp_path.iterdir())

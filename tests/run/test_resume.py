@@ -157,7 +157,7 @@ def test_only_the_newest_checkpoints_are_kept():
         (lambda step: (step / "manifest.json").unlink(), "manifest.json cannot be read"),
         (lambda step: os.truncate(step / SHARD, 100), f"{SHARD} is truncated"),
         (lambda step: flip_last_byte(step / SHARD), f"{SHARD} was altered"),
-        (lambda step: edit_manifest(step, lambda content: content.update(format_version=2)), "format version 2"),
+        (lambda step: edit_manifest(step, lambda content: content.update(format_version=3)), "format version 3"),
     ],
 )
 def test_damage_is_refused_by_name_and_the_advice_works(refused, damage, words):
@@ -208,11 +208,10 @@ def test_a_full_disk_during_a_save_loses_no_checkpoint(capsys):
 
 
 @pytest.mark.parametrize("format", ["paddlenlp", "hf"])
-def test_training_from_a_merged_model_says_what_it_has_spent(format, capsys, refused):
+def test_training_from_a_merged_model_says_what_it_has_spent(format, capsys):
     assert train() == 0 and main(["merge", "run", "merged", "--format", format]) == 0
     capsys.readouterr()
     again = ["model.name_or_path=merged", "model.sizes={}", "train.output_dir=second", "optimizer.learning_rate=0"]
-    refused([*again, "model.name_or_path=run"], "ppdp merge")
     assert train(*again, "train.max_steps=1") == 0
     assert f"already trained with epsilon {round_up(epsilon(6))} at delta 0.001" in capsys.readouterr().out
     first, second = tensors("run"), tensors("second")

@@ -82,7 +82,7 @@ def test_init_tokenizes_for_the_run_that_it_writes(tokenizes, monkeypatch):
 def test_plan_writes_nothing_into_a_foreign_folder_or_after_a_fault(monkeypatch):
     monkeypatch.setattr(tokens, "KEPT_FROM_BYTES", 1)
     before = set(Path().rglob("*"))
-    assert main(["plan", "run.yaml", "train.output_dir=."]) == main(["plan", "run.yaml", "data.validation=no.txt"]) == 0
+    assert main(["plan", "run.yaml", "train.output_dir=."]) == main(["plan", "run.yaml", "data.validation=no.txt"]) == 2
     assert main(["plan", "run.yaml", "data.text_field=typo"]) == 2
     assert set(Path().rglob("*")) == before
 

@@ -22,6 +22,7 @@ def export_tokenizer(
     *,
     positions: int | None = None,
     stop_ids: Sequence[int] | None = None,
+    pad_id: int | None = None,
 ) -> None:
     """Writes files from which that library's AutoTokenizer, and `load_tokenizer`, give the same ids.
 
@@ -33,6 +34,8 @@ def export_tokenizer(
     settings["model_input_names"] = ["input_ids", *(["token_type_ids"] if token_types else []), "attention_mask"]
     if positions:
         settings.setdefault("model_max_length", positions)
+    if pad_id is not None and (pad := tokenizer.decode([pad_id])) in tokenizer.special_names():
+        settings.setdefault("pad_token", pad)
     if "eos_token" in settings:
         settings.setdefault("pad_token", settings["eos_token"])
     if "tokenizer.json" in files:
@@ -49,12 +52,17 @@ def export_tokenizer(
         (folder / name).write_bytes(content)
 
 
+def stop_tokens(tokenizer: Tokenizer, stop_ids: Sequence[int]) -> list[int]:
+    """Those of the source's generation settings, the model's own `stop_ids`, and the one that ends rows in training."""
+    given = tokenizer.conventions.generation.get("eos_token_id")
+    listed = [*(given if isinstance(given, list) else [given]), *stop_ids, tokenizer.eos_id]
+    return list(dict.fromkeys(one for one in listed if isinstance(one, int) and one >= 0))
+
+
 def _generation(tokenizer: Tokenizer, stop_ids: Sequence[int]) -> dict[str, Any]:
     # With `_from_model_config`, transformers would make the file anew from config.json.
     source = {key: value for key, value in tokenizer.conventions.generation.items() if not key.startswith("_")}
-    given = source.pop("eos_token_id", None)
-    listed = [*(given if isinstance(given, list) else [given]), *stop_ids, tokenizer.eos_id]
-    ids = list(dict.fromkeys(one for one in listed if isinstance(one, int) and one >= 0))
+    ids = stop_tokens(tokenizer, stop_ids)
     return {"pad_token_id": ids[0], **source, "eos_token_id": ids if len(ids) > 1 else ids[0]} if ids else source
 
 

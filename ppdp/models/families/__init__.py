@@ -2,4 +2,6 @@
 
 from ppdp.models.families import bert, gpt, llama
 
-FAMILIES = {family.name: family for family in (gpt.GPT, llama.LLAMA, llama.QWEN2, bert.BERT)}
+_DECODERS = gpt.GPT, llama.LLAMA, llama.QWEN2, llama.QWEN3, llama.MISTRAL, llama.ERNIE4_5
+_ENCODERS = bert.BERT, bert.ROBERTA, bert.XLM_ROBERTA, bert.DISTILBERT, bert.ERNIE
+FAMILIES = {family.name: family for family in (*_DECODERS, *_ENCODERS)}

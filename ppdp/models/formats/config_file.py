@@ -1,7 +1,6 @@
 """A model folder's config.json: the fields that every family reads, and the terms in which each adds its own."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar, Literal
@@ -66,13 +65,15 @@ class Options(BaseModel):
     model_config = ConfigDict(strict=True, validate_default=True, protected_namespaces=())
     implemented: ClassVar[dict[str, Any]] = {}
     """Options that are refused unless they are left out, or have this one value."""
+    if_absent: ClassVar[dict[str, Any]] = {}
+    """The value of a key that is left out, where a null means something else."""
 
     @model_validator(mode="before")
     @classmethod
     def _only_what_is_implemented(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             raise ValueError("it should be an object")
-        values = {key: value for key, value in values.items() if value is not None}
+        values = {key: value for key, value in (cls.if_absent | values).items() if value is not None}
         for kind in cls.__mro__:
             for key, value in vars(kind).get("implemented", {}).items():
                 if values.get(key, value) != value:
@@ -111,7 +112,7 @@ class OwnSection(Options):
     """How training read a row: its fields, template and length."""
 
 
-class ConfigFile(Options, ABC):
+class ConfigFile(Options):
     """A family subclasses it for each `model_type`, and names its fields as `Architecture` does, with aliases."""
 
     implemented: ClassVar = {
@@ -165,9 +166,9 @@ class ConfigFile(Options, ABC):
         """The fields of `Architecture` that follow from others."""
         return {}
 
-    @abstractmethod
     def saved_by_paddlenlp(self, tensor_names: Collection[str]) -> bool:
         """Otherwise transformers wrote the folder."""
+        return False
 
     def architecture(self) -> Architecture:
         usual: dict[str, Any] = {

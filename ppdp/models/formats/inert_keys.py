@@ -10,7 +10,7 @@ is_llama_config max_window_layers sliding_window attn_implementation use_bfloat1
 scale_qk_coeff num_partitions dpo_config immediate_clear_past_key_value use_dualpipev use_last_token_for_generation
 bad_words_ids do_sample early_stopping max_length min_length num_beams num_beam_groups num_return_sequences temperature
 top_k top_p typical_p remove_invalid_values sequence_parallel use_fast_layer_norm is_decoder
-tie_word_embeddings type_vocab_size rope_scaling_factor
+tie_word_embeddings type_vocab_size rope_scaling_factor sinusoidal_pos_embds qa_dropout tie_weights_
 """
 _PATTERNS = re.compile(
     r"^(_|summary_|pooler_|output_|return_|fuse|use_fused_|use_flash_|long_sequence_|tensor_parallel_|unsloth|transformers)"

@@ -19,6 +19,12 @@ class Part:
     width: int | None = None
     """Where those start in, and the width of, a stored tensor that holds other columns too."""
 
+    def columns(self, plain: np.ndarray) -> np.ndarray:
+        return plain if self.plain_columns is None else plain[..., self.plain_columns]
+
+    def stored(self, plain: np.ndarray) -> np.ndarray:
+        return self.columns(plain).T if self.transposed else self.columns(plain)
+
     def stored_shape(self, plain_shape: tuple[int, ...]) -> tuple[int, ...]:
         width = plain_shape[-1] if self.plain_columns is None else self.width or len(self.plain_columns)
         shape = (*plain_shape[:-1], width)
@@ -65,5 +71,9 @@ def qkv_columns(a: Architecture) -> list[np.ndarray]:
     return [columns[:, :-2].ravel(), columns[:, -2].ravel(), columns[:, -1].ravel()]
 
 
-def separate_qkv(a: Architecture, names: list[str], transposed: bool = False) -> list[Part]:
-    return [Part(name, transposed, columns) for name, columns in zip(names, qkv_columns(a), strict=True)]
+def separate_qkv(a: Architecture, names: list[str], transposed: bool = False, interleaved: bool = False) -> list[Part]:
+    """An `interleaved` rotation turns neighbours together. That is ppdp's own, on a head's columns reordered."""
+    roles = qkv_columns(a)
+    if interleaved:
+        roles[:2] = [columns.reshape(-1, 2, a.head_dim // 2).swapaxes(1, 2).ravel() for columns in roles[:2]]
+    return [Part(name, transposed, columns) for name, columns in zip(names, roles, strict=True)]

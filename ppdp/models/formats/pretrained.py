@@ -11,7 +11,9 @@ from ppdp.errors import ModelError
 from ppdp.models.families import FAMILIES
 from ppdp.models.formats.config_file import ConfigFile, Format
 from ppdp.models.formats.naming import NameMap, Part
-from ppdp.models.formats.weight_files import FLOAT_TYPES, as_float32, read_headers, weight_paths
+from ppdp.models.formats.peft_files import Adapter
+from ppdp.models.formats.stored_tensor import FLOAT_TYPES, as_float32
+from ppdp.models.formats.weight_files import read_headers, weight_paths
 from ppdp.models.spec import ModelSpec, layer_of, parameter_shapes
 from ppdp.placement import Box, box_shape, box_slices
 
@@ -19,15 +21,30 @@ from ppdp.placement import Box, box_shape, box_slices
 class PretrainedWeights:
     """Refuses a folder with a tensor missing, left over or of the wrong shape or type."""
 
-    def __init__(self, folder: Path, config: ConfigFile, spec: ModelSpec, head_order: list[int] | None) -> None:
+    def __init__(
+        self, folder: Path, config: ConfigFile, adapter: Adapter, spec: ModelSpec, head_order: list[int] | None
+    ) -> None:
         """`head_order[i]` is the class of the model that the stored classifier calls i; None starts a new head."""
         self.folder = folder
-        self.paths = weight_paths(folder)
-        self._tensors = read_headers(self.paths)
+        self.content = [*(paths := weight_paths(folder)), *adapter.paths]
+        self._tensors = read_headers(paths)
         format: Format = "paddlenlp" if config.saved_by_paddlenlp(self._tensors) else "hf"
+        if format not in FAMILIES[spec.family].formats:
+            raise ModelError(
+                f"{folder} is PaddleNLP's {spec.family}, which ppdp does not read. Use transformers' files."
+            )
         names = FAMILIES[spec.family].name_map(spec, format, self._tensors).with_pooling(config.ppdp.pooling)
-        if not any(name.startswith(names.prefix) for name in self._tensors):
+        prefix = names.prefix
+        if not any(name.startswith(prefix) for name in self._tensors):
             names = replace(names, prefix="")
+
+        def own_name(name: str) -> str:
+            """An adapter and its base need not agree on the prefix."""
+            bare = name.removeprefix(prefix)
+            return names.prefix + bare if bare != name or names.prefix + bare in self._tensors else name
+
+        self._terms = {own_name(name): terms for name, terms in adapter.terms.items()}
+        self._tensors |= {own_name(name): tensor for name, tensor in adapter.tensors.items()}
         spec = replace(spec, lora=None)
         shapes = parameter_shapes(spec)
         self._parts = {name: self._find(names.parts(name), layer_of(spec, name).role, head_order) for name in shapes}
@@ -37,6 +54,14 @@ class PretrainedWeights:
                 self._check_tensor(part, shapes[name])
         if spec.tied:
             self._check_tie(names.parts("head.output.weight")[0], shapes["embeddings.word.weight"])
+        self._check_terms(spec, adapter)
+        body = {
+            part.name for name, parts in self._parts.items() for part in parts if layer_of(spec, name).role == "body"
+        }
+        self.as_adapter: Adapter | None = None
+        if format == "hf" and not config.ppdp.pooling and body.isdisjoint(map(own_name, adapter.tensors)):
+            terms = {prefix + name.removeprefix(prefix): terms for name, terms in self._terms.items()}
+            self.as_adapter = Adapter(adapter.base, adapter.revision, terms)
 
     def read(self, name: str, box: Box) -> np.ndarray | None:
         """A float32 slice of a parameter, named as in the model without LoRA; None if the folder lacks it."""
@@ -56,7 +81,24 @@ class PretrainedWeights:
 
     def _view(self, part: Part) -> np.ndarray:
         stored = self._tensors[part.name].mapped()
-        return stored.T if part.transposed else stored
+        stored = stored.T if part.transposed else stored
+        for down, up in self._terms.get(part.name, ()):
+            stored = as_float32(stored) + down @ up
+        return stored
+
+    def _check_terms(self, spec: ModelSpec, adapter: Adapter) -> None:
+        linear = {name: parts for name, parts in self._parts.items() if layer_of(spec, name).kind == "linear"}
+        shapes = {
+            part.name: self._tensors[part.name].shape[:: -1 if part.transposed else 1]
+            for parts in linear.values()
+            for part in parts
+        }
+        for name, terms in self._terms.items():
+            if any(shapes.get(name) != (len(down), up.shape[1]) for down, up in terms):
+                raise ModelError(
+                    f"{adapter.paths[-1]} adapts {name:.120}, which is no linear layer of that size in the blocks of "
+                    f"{self.folder}. Check its base, or fold it into the base with peft first."
+                )
 
     def _find(self, parts: list[Part], role: str, head_order: list[int] | None) -> list[Part]:
         if role == "labels":
@@ -77,7 +119,7 @@ class PretrainedWeights:
         heads = ["head.output.weight"] if spec.causal else []
         if stored_classifier:
             heads += [name for name in self._parts if layer_of(spec, name).role == "labels"]
-        if spec.pooling and "head.pooler" in names.backbone:
+        if spec.pooling and "head.pooler" in names.backbone | names.heads:
             heads += ["head.pooler.weight", "head.pooler.bias"]
         spare = {part.name for head in heads for part in names.parts(head)}
         if left := [name for name in self._tensors.keys() - needed - spare if not re.fullmatch(names.unused, name)]:

@@ -10,6 +10,7 @@ from ppdp.files import first_problem, read_json
 from ppdp.models.architecture import Architecture
 from ppdp.models.families import FAMILIES
 from ppdp.models.family import Family
+from ppdp.models.formats import config_file as terms
 from ppdp.models.formats.config_file import MAX_JSON_BYTES, ConfigFile, Format, unsupported
 from ppdp.models.spec import ModelSpec
 
@@ -32,10 +33,13 @@ def read_config(folder: Path) -> tuple[Family, ConfigFile, Architecture, list[st
     return families[model_type], file, architecture, file.unknown_keys(values)
 
 
-def write_config(spec: ModelSpec, format: Format, reading: dict[str, Any] | None = None) -> dict[str, Any]:
+def write_config(
+    spec: ModelSpec, format: Format, reading: dict[str, Any] | None = None, dtype: str = "float32"
+) -> dict[str, Any]:
     """config.json's content. Refuses a model that the format cannot represent."""
     if format not in ("paddlenlp", "hf"):
         raise ModelError(f"The format {format!r} is unknown; choose paddlenlp or hf.")
+    terms.refuse_paddlenlp({f"ppdp writes no {spec.family} for it": format not in FAMILIES[spec.family].formats})
     a = spec.architecture
     config: dict[str, Any] = {
         "vocab_size": a.vocab_size,
@@ -44,7 +48,7 @@ def write_config(spec: ModelSpec, format: Format, reading: dict[str, Any] | None
         "bos_token_id": a.bos_id,
         "eos_token_id": list(a.eos_ids) if len(a.eos_ids) > 1 else next(iter(a.eos_ids), None),
         "pad_token_id": a.pad_id,
-        "torch_dtype" if format == "hf" else "dtype": "float32",
+        "torch_dtype" if format == "hf" else "dtype": dtype,
     }
     if spec.labels and spec.causal and a.pad_id is None:
         # Both libraries find a row's last token by the padding id; PaddleNLP's Qwen2 fails without one.

@@ -1,6 +1,6 @@
-"""Safetensors files, read by slice and written a tensor at a time.
+"""A folder's weight files, read by slice and written a tensor at a time.
 
-The library checks each file. Its NumPy side has no bfloat16 and saves only whole files, hence the code here.
+safetensors checks each file. Its NumPy side has no bfloat16 and saves only whole files, hence the code here.
 """
 
 import json
@@ -9,61 +9,42 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ppdp.errors import ModelError
 from ppdp.files import read_json
 from ppdp.models.formats.config_file import MAX_JSON_BYTES
+from ppdp.models.formats.pickled_arrays import read_arrays
+from ppdp.models.formats.stored_tensor import StoredTensor
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
-
-# PaddleNLP saves bfloat16 as U16.
-FLOAT_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "U16": "<u2"}
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """Where a tensor lies in a safetensors file."""
-
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def mapped(self) -> np.ndarray:
-        """The tensor as stored. Only the pages that are touched get read."""
-        try:
-            return np.asarray(np.memmap(self.path, FLOAT_TYPES[self.dtype], "r", self.offset, self.shape))
-        except (OSError, ValueError) as error:
-            raise ModelError(f"{self.path} changed or vanished while it was being read; restore it.") from error
-
-
-def as_float32(stored: np.ndarray) -> np.ndarray:
-    """A contiguous copy."""
-    if stored.dtype != np.uint16:
-        return stored.astype(np.float32, order="C")
-    bits = stored.astype(np.uint32, order="C")
-    bits <<= 16
-    return bits.view(np.float32)
+SINGLE_FILE, PADDLE_FILE = "model.safetensors", "model_state.pdparams"
+INDEX = ".index.json"
+DTYPES = {"float32": ("F32", np.float32), "bfloat16": ("BF16", ml_dtypes.bfloat16), "float16": ("F16", np.float16)}
 
 
 def weight_paths(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
-        raise ModelError(
-            f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}. ppdp does not open .bin, .pt or .pdparams files, "
-            "since a pickle can run code; save the model again with safe_serialization=True."
-        )
-    files = (read_json(folder / INDEX_FILE, ModelError, MAX_JSON_BYTES) or {}).get("weight_map")
-    if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
-        raise ModelError(f"{folder / INDEX_FILE} should map tensors to files beside it; download the model again.")
-    return [folder / name for name in sorted(set(files.values()))]
+    for name in (SINGLE_FILE, PADDLE_FILE):
+        if (folder / name).exists():
+            return [folder / name]
+        if index := read_json(path := folder / f"{name}{INDEX}", ModelError, MAX_JSON_BYTES):
+            files = index.get("weight_map")
+            if not isinstance(files, dict) or not all(isinstance(f, str) and Path(f).name == f for f in files.values()):
+                raise ModelError(f"{path} should map tensors to files beside it; download the model again.")
+            return [folder / one for one in sorted(set(files.values()))]
+    if any(folder.glob("model*.[tp]p[0-9]*")):
+        raise ModelError(f"{folder} holds a file for each rank. Save the model with merge_tensor_parallel=True.")
+    raise no_weights(folder)
+
+
+def no_weights(model: object) -> ModelError:
+    return ModelError(
+        f"{model} has no {SINGLE_FILE} or {PADDLE_FILE}, whole or in shards. ppdp does not open .bin or .pt files, "
+        "since a pickle can run code; save the model again with safe_serialization=True."
+    )
 
 
 def _read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
@@ -84,7 +65,7 @@ def _read_header(path: Path) -> Iterator[tuple[str, StoredTensor]]:
 def read_headers(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors = {}
     for path in paths:
-        for name, tensor in _read_header(path):
+        for name, tensor in read_arrays(path) if path.suffix == ".pdparams" else _read_header(path):
             name = re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
             if name in tensors:
                 raise ModelError(f"{path.parent} holds {name} twice; download the model again.")
@@ -92,18 +73,25 @@ def read_headers(paths: list[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
-def write_file(path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[np.ndarray], library: str) -> None:
-    """Write a new float32 file, taking one tensor from `tensors` for each of `shapes`."""
+def write_file(
+    path: Path, shapes: dict[str, tuple[int, ...]], tensors: Iterator[np.ndarray], library: str, dtype: str = "float32"
+) -> None:
+    """Write a new file, taking one tensor from `tensors` for each of `shapes`."""
     header: dict[str, dict] = {"__metadata__": {"format": library}}
-    end = 0
+    (code, kind), end = DTYPES[dtype], 0
+    code = "U16" if (code, library) == ("BF16", "np") else code
     for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+        start, end = end, end + np.dtype(kind).itemsize * math.prod(shape)
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     encoded = json.dumps(header, separators=(",", ":")).encode()
     encoded += b" " * (-len(encoded) % 8)
     with path.open("xb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
-        for _ in shapes:
-            file.write(np.ascontiguousarray(next(tensors), dtype="<f4").data)
+        for name in shapes:
+            values = next(tensors)
+            if dtype == "float16" and np.abs(values).max() > np.finfo(np.float16).max:
+                raise ModelError(f"{name} has values that float16 cannot hold. Use --dtype bfloat16.")
+            file.write(np.ascontiguousarray(values, dtype=kind).view(np.uint8).data)
+            del values
         file.flush()
         os.fsync(file.fileno())

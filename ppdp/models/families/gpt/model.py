@@ -3,7 +3,8 @@
 from paddle import Tensor, nn
 
 from ppdp.models.context import Context
-from ppdp.models.layers import DecoderHead, LayerNorm, PreNormBlock
+from ppdp.models.layers import DecoderHead, PreNormBlock
+from ppdp.models.norms import LayerNorm
 from ppdp.models.spec import ModelSpec
 from ppdp.models.transformer import Transformer
 

@@ -1,6 +1,7 @@
-"""Llama, and Qwen2 as its variant."""
+"""Llama, and its variants."""
 
 from dataclasses import replace
+from functools import partial
 
 from ppdp.models.architecture import TINY, Architecture
 from ppdp.models.families.llama import config, names
@@ -39,3 +40,24 @@ LLAMA = Family(
     rotary=True,
 )
 QWEN2 = replace(LLAMA, name="qwen2", config_files={"qwen2": config.Qwen2File}, presets={"qwen2-tiny": _TINY})
+_NO_BIAS = replace(_TINY, qkv_bias=False)
+QWEN3 = replace(
+    LLAMA,
+    name="qwen3",
+    config_files={"qwen3": config.Qwen3File},
+    presets={"qwen3-tiny": replace(_NO_BIAS, head_norms=True)},
+    formats=("hf",),
+)
+MISTRAL = replace(
+    QWEN3,
+    name="mistral",
+    config_files={"mistral": config.MistralFile},
+    presets={"mistral-tiny": replace(_NO_BIAS, tied=False, sliding_window=8)},
+)
+ERNIE4_5 = replace(
+    QWEN3,
+    name="ernie4_5",
+    config_files={"ernie4_5": config.Ernie45File},
+    name_map=partial(names.name_map, interleaved=True),
+    presets={"ernie4_5-tiny": _NO_BIAS},
+)

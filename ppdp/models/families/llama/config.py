@@ -1,4 +1,4 @@
-"""Llama's and Qwen2's config.json, which Hugging Face and PaddleNLP write nearly alike."""
+"""The config.json of Llama and its variants, which Hugging Face and PaddleNLP write nearly alike."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -122,6 +122,46 @@ class Qwen2File(_Decoder):
         return super().derived() | {"attention_output_bias": False, "mlp_bias": False}
 
 
+class Qwen3File(Qwen2File):
+    """As transformers and PaddleFormers write it."""
+
+    if_absent: ClassVar = {"head_dim": 128, "num_key_value_heads": 32}
+
+    qkv_bias: bool = Field(False, alias="attention_bias")
+
+    def derived(self) -> dict[str, Any]:
+        return super().derived() | {"attention_output_bias": self.qkv_bias, "head_norms": True}
+
+
+class MistralFile(Qwen2File):
+    """As transformers writes it."""
+
+    if_absent: ClassVar = {"sliding_window": 4096, "num_key_value_heads": 8}
+
+    max_positions: Count = Field(131072, alias="max_position_embeddings")
+    sliding_window: Count | None = None
+
+    def derived(self) -> dict[str, Any]:
+        return super().derived() | {"qkv_bias": False}
+
+
+class Ernie45File(_Decoder):
+    """The dense model, as transformers and PaddleFormers write it."""
+
+    implemented: ClassVar = {"sliding_window": None, "hidden_dropout_prob": 0, "use_rmsnorm": True}
+    if_absent: ClassVar = {"head_dim": 128, "num_key_value_heads": 2}
+
+    max_positions: Count = Field(131072, alias="max_position_embeddings")
+    norm_epsilon: Positive = Field(1e-5, alias="rms_norm_eps")
+    tied: bool = Field(True, alias="tie_word_embeddings")
+    attention_dropout: Rate = Field(0.0, alias="attention_dropout_prob")
+    rope_theta: Positive = 500000.0
+    qkv_bias: bool = Field(False, alias="use_bias")
+
+    def derived(self) -> dict[str, Any]:
+        return super().derived() | {"attention_output_bias": self.qkv_bias, "mlp_bias": self.qkv_bias}
+
+
 def _write_scaling(scaling: RopeScaling | None, format: Format) -> dict[str, Any]:
     if scaling is None:
         return {}
@@ -150,6 +190,12 @@ def write_config(spec: "ModelSpec", format: Format) -> dict[str, Any]:
             }
         )
     task = "ForSequenceClassification" if spec.labels else "ForCausalLM"
+    own: dict[str, dict[str, Any]] = {
+        "llama": {"attention_bias": a.qkv_bias, "mlp_bias": a.mlp_bias},
+        "qwen3": {"attention_bias": a.qkv_bias},
+        "mistral": {"sliding_window": a.sliding_window},
+        "ernie4_5": {"use_bias": a.qkv_bias},
+    }
     return {
         "model_type": spec.family,
         "architectures": [spec.family.capitalize() + task],
@@ -158,8 +204,8 @@ def write_config(spec: "ModelSpec", format: Format) -> dict[str, Any]:
         "head_dim": a.head_dim,
         "hidden_act": terms.activation_name(a.activation),
         "rms_norm_eps": a.norm_epsilon,
-        "attention_dropout": a.attention_dropout,
+        "attention_dropout_prob" if spec.family == "ernie4_5" else "attention_dropout": a.attention_dropout,
         "rope_theta": a.rope_theta,
         **_write_scaling(a.rope_scaling, format),
-        **({"attention_bias": a.qkv_bias, "mlp_bias": a.mlp_bias} if llama else {}),
+        **own.get(spec.family, {}),
     }

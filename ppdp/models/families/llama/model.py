@@ -1,10 +1,11 @@
-"""Llama: rotary positions, RMSNorm before each branch, a gated MLP. Qwen2 differs only by a bias on QKV."""
+"""Llama: rotary positions, RMSNorm before each branch, a gated MLP. Its kin differ by options alone."""
 
 from paddle import Tensor, nn
 
 from ppdp.models.context import Context
 from ppdp.models.families.llama.rotary import Rotary
-from ppdp.models.layers import DecoderHead, PreNormBlock, RMSNorm
+from ppdp.models.layers import DecoderHead, PreNormBlock
+from ppdp.models.norms import RMSNorm
 from ppdp.models.spec import ModelSpec
 from ppdp.models.transformer import Transformer
 

@@ -1,4 +1,4 @@
-"""Llama's and Qwen2's weights under their stored names. Hugging Face keeps [out, in], PaddleNLP [in, out]."""
+"""The weights under their stored names. Hugging Face keeps [out, in], PaddleNLP [in, out]."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from ppdp.models.spec import ModelSpec
 
 
-def name_map(spec: "ModelSpec", format: Format, stored: Collection[str]) -> NameMap:
+def name_map(spec: "ModelSpec", format: Format, stored: Collection[str], interleaved: bool = False) -> NameMap:
     a, transposed = spec.architecture, format == "hf"
-    qkv = separate_qkv(a, [f"layers.{{}}.self_attn.{role}_proj" for role in "qkv"], transposed)
+    qkv = separate_qkv(a, [f"layers.{{}}.self_attn.{role}_proj" for role in "qkv"], transposed, interleaved)
     gate, expand = Part("layers.{}.mlp.gate_proj", transposed), Part("layers.{}.mlp.up_proj", transposed)
     if format == "paddlenlp" and any(".qkv_proj." in name for name in stored):
         qkv = [Part("layers.{}.self_attn.qkv_proj")]
@@ -30,6 +30,8 @@ def name_map(spec: "ModelSpec", format: Format, stored: Collection[str]) -> Name
             "attention_norm": [Part("layers.{}.input_layernorm")],
             "attention.qkv": qkv,
             "attention.output": [Part("layers.{}.self_attn.o_proj", transposed)],
+            "attention.query_norm": [Part("layers.{}.self_attn.q_norm")],
+            "attention.key_norm": [Part("layers.{}.self_attn.k_norm")],
             "mlp_norm": [Part("layers.{}.post_attention_layernorm")],
             "mlp.gate": [gate],
             "mlp.expand": [expand],

@@ -1,0 +1,38 @@
+"""Checking a layout, and the page for a reviewer."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ppdp.config import ConfigSource, Overrides, load_config
+from ppdp.run.folder import RunFolder
+
+Place = str | os.PathLike[str]
+VERIFY_FILE = "verify.json"
+
+
+def verify(config: ConfigSource, overrides: Overrides = (), *, save: bool = True) -> dict[str, Any]:
+    """Checks the config's layout against the per-example loop, on made-up data. `passed` is the verdict.
+
+    With `save`, the result is also kept for `report`, if the run folder exists.
+    """
+    return verified(config, overrides, save)[0]
+
+
+def verified(config: ConfigSource, overrides: Overrides, save: bool) -> tuple[dict[str, Any], Path | None]:
+    """With the file that keeps it."""
+    from ppdp.verification.verify import verify_layout
+
+    settings = load_config(config, overrides)
+    result, folder = verify_layout(settings), RunFolder(settings.train.output_dir)
+    if not (save and folder.path.exists() and not folder.is_foreign()):
+        return result, None
+    folder.write_json(VERIFY_FILE, result)
+    return result, folder.path / VERIFY_FILE
+
+
+def report(run: Place, *, verify: Place | None = None, audit: Place | None = None) -> Path:
+    """Writes the run's report.html, and returns its path. `verify` and `audit` name results kept elsewhere."""
+    from ppdp.reporting import write_report
+
+    return write_report(Path(run), *(None if file is None else Path(file) for file in (verify, audit)))

@@ -1,0 +1,147 @@
+"""All that can refuse a run, and the job that it then has. It changes no run, so `plan` and `train` share it."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ppdp.checkpoint.load import Checkpoint
+from ppdp.config import Config, load_config, with_overrides
+from ppdp.errors import CheckpointError, ConfigError
+from ppdp.models.formats.hub import awaits_download, require_hub_weights
+from ppdp.privacy.keys import Key
+from ppdp.privacy.plan import PrivacyPlan
+from ppdp.run import changes, resume
+from ppdp.run.best import Best, check_best_metric
+from ppdp.run.folder import CONFIG_FILE, RunFolder
+from ppdp.run.inputs import Inputs, load_inputs, plan_privacy
+from ppdp.run.job import Job
+from ppdp.run.key_binding import RunIdentity, bind_key
+from ppdp.run.metrics import METRICS_FILE, rows_until
+from ppdp.run.sources import base_for
+from ppdp.run.statement import PrivacyStatement
+from ppdp.run.tokens import Tokens
+from ppdp.run.trackers import require_trackers
+from ppdp.version import __version__
+
+
+@dataclass(frozen=True)
+class Settled:
+    """A launch that nothing refuses."""
+
+    config: Config
+    """As the run keeps it. The job's also names the very checkpoint that it starts from."""
+    job: Job
+    inputs: Inputs
+    tokens: Tokens
+    start: Checkpoint | None
+    history: resume.EarlierAttempts | None
+    digests: dict[str, str]
+    warnings: list[str]
+    finished: bool
+
+
+def check_setup(config: Config) -> Key | None:
+    """What needs neither the data nor the model. Returns the key file's key."""
+    require_trackers(config.train.trackers)
+    check_best_metric(config)
+    return Key.from_file(config.privacy.key_file) if config.privacy.key_file else None
+
+
+def settle(
+    config: Config, key: Key | None, run: RunFolder, tokens_for: Callable[[Config, Inputs], Tokens], dry: bool = False
+) -> Settled:
+    """A `dry` one downloads no weights for a new run, and does not read them through."""
+    start = resume.find_start(config, run)
+    history = resume.find_earlier_attempts(run, start)
+    step, light = start.state.step if start else 0, dry and not history
+    config = _with_revision(resume.with_token_rules(config, history), history)
+    inputs = _inputs_at_hand(config) if light else load_inputs(config)
+    if history:
+        changes.check_settings(history.settings, config, history.folder, saved=bool(start), finished=False)
+    if start and start.state.model != inputs.source.spec.to_json():
+        raise CheckpointError(f"{start.path} holds another model than model.name_or_path. {changes.NEW_RUN}")
+
+    tokens = tokens_for(config, inputs)
+    if config.train.best_metric and tokens.private_validation:
+        raise ConfigError(
+            "The validation data is mostly training data, so choosing by train.best_metric would leak it. "
+            "Give public data as data.validation, or remove train.best_metric."
+        )
+    store, warnings = tokens.train, [*tokens.warnings, *inputs.source.warnings]
+    budget = changes.keeping_noise(config, history.settings, history.spent) if history else config
+    plan = plan_privacy(budget, inputs.source.spec, store.corpora)
+    digests = {"data": store.digest, "weights": "" if light else inputs.source.digest()}
+    if start and start.base and start.base.digest != digests["weights"]:
+        raise CheckpointError(f"The starting model has changed since {start.path} was saved. {changes.NEW_RUN}")
+    if history:
+        before = changes.check_digests(digests, history.folder)
+        changes.check_plan(history.spent, plan, history.folder)
+        digests = (before or {}) | digests
+        if before is None and not (key and start and start.seal):
+            missing = history.folder / changes.DIGESTS_FILE
+            warnings.append(f"{missing} is missing, so the data cannot be compared with the earlier run's.")
+    binding, identity = None, RunIdentity(config, digests["data"], digests["weights"], plan.noise_multiplier)
+    same_streams = False
+    if key:
+        binding, notes = bind_key(identity, key, start, digests.get("key_check"))
+        warnings, same_streams = warnings + notes, bool(start) and not notes
+    finished = False
+    if start and history:
+        plan = plan.resumed(step, history.spent.restarted_blocks, same_streams or step >= plan.steps)
+        if (
+            finished := step >= plan.steps
+            or Best(config, run.path, rows_until(run.path / METRICS_FILE, step)).exhausted
+        ):
+            changes.check_settings(history.settings, config, history.folder, saved=True, finished=True)
+
+    kept, whole = inputs.source.kept, start is not None and start.base is None
+    config = with_overrides(config, {"model.revision": kept.revision}) if kept else config
+    job = Job(
+        config=with_overrides(config, {"model.name_or_path": kept.name}) if kept else config,
+        plan=plan,
+        statement=_planned_statement(plan, key is not None, inputs, history, run),
+        checkpoint=str(start.path.resolve()) if start else None,
+        binding=binding,
+        digest=identity.digest(binding) if binding else "",
+        private_validation=tokens.private_validation,
+        same_streams=same_streams,
+        base=None if whole else base_for(inputs.source, digests["weights"], run.path),
+        version=__version__,
+    )
+    return Settled(config, job, inputs, tokens, start, history, digests, warnings, finished)
+
+
+def _with_revision(config: Config, history: resume.EarlierAttempts | None) -> Config:
+    """A resume keeps to the commit that the run began with, wherever the hub's branch has moved."""
+    if history and not config.model.revision and not os.path.isdir(Path(config.model.name_or_path).expanduser()):  # noqa: PTH112
+        with suppress(ConfigError):
+            if (before := load_config(history.folder / CONFIG_FILE).model).name_or_path == config.model.name_or_path:
+                return with_overrides(config, {"model.revision": before.revision})
+    return config
+
+
+def _inputs_at_hand(config: Config) -> Inputs:
+    inputs = load_inputs(config, weights=False)
+    if (kept := inputs.source.kept) is None:
+        return inputs
+    if not awaits_download(kept.folders[-1]):
+        return load_inputs(config)
+    if len(kept.folders) == 1:
+        require_hub_weights(kept.name, kept.revision)
+    return inputs
+
+
+def _planned_statement(
+    plan: PrivacyPlan, keyed: bool, inputs: Inputs, history: resume.EarlierAttempts | None, run: RunFolder
+) -> PrivacyStatement:
+    """A resume never forgets what the run has stated, though the starting model's folder may have lost its own."""
+    earlier = inputs.already_spent()
+    if history:
+        keyed = keyed or history.spent.key_file_used
+        earlier = [*(one for one in earlier if one not in history.spent.earlier), *history.spent.earlier]
+    with suppress(CheckpointError, ValueError):  # the accountant takes seconds, so the last launch's work is kept
+        if (last := Job.load(run)).plan == plan and last.version == __version__:
+            return last.statement.model_copy(update={"key_file_used": keyed, "earlier": earlier})
+    return PrivacyStatement.planned(plan, keyed, earlier)

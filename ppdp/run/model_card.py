@@ -1,0 +1,82 @@
+"""The README.md of an export: what the model is, and its guarantee in plain words."""
+
+import math
+import re
+
+import yaml
+
+from ppdp.run.statement import PrivacyStatement, round_up
+from ppdp.run.stored_model import StoredModel
+from ppdp.version import __version__
+
+_UNITS = {
+    "record": "any one record",
+    "user": "all the records of any one user",
+    "sequence": "any one whole window of tokens",
+}
+_BEYOND_THE_UNIT = {
+    "record": "A person who wrote several records, or a fact that several hold: it weakens with their number.",
+    "user": "A fact that several users share, or a person who has several user ids.",
+    "sequence": "A record, a passage or a person, since removing words shifts every later window.",
+}
+_LOADING = {
+    "hf": "from transformers import {auto}\nmodel = {auto}.from_pretrained(FOLDER)",
+    "paddlenlp": "from paddlenlp.transformers import {auto}\nmodel = {auto}.from_pretrained(FOLDER)",
+    "peft": "from peft import {peft}\nmodel = {peft}.from_pretrained(FOLDER{classes})",
+    "sentence-transformers": "from sentence_transformers import SentenceTransformer\n"
+    "logits = SentenceTransformer(FOLDER).encode(texts)  # config.json's id2label names the columns",
+}
+
+
+def model_card(model: StoredModel, format: str) -> str:
+    spec, spent = model.spec, model.privacy
+    assert spent is not None
+    kept = model.base and model.base.kept
+    facts = {
+        "library_name": "transformers" if format == "hf" else format,
+        "pipeline_tag": "text-classification" if spec.labels else "text-generation",
+        "tags": ["ppdp", *["differential-privacy"] * spent.guaranteed],
+        **({"base_model": kept.name} if kept and kept.revision else {}),
+    }
+    task = "ForSequenceClassification" if spec.labels else "ForCausalLM"
+    classes = f", num_labels={len(spec.labels)}" if spec.labels else ""
+    auto = "AutoModel" if spec.pooling else f"AutoModel{task}"
+    kind = f"classifier of {len(spec.labels):,} labels" if spec.labels else "language model"
+    sections = [
+        f"---\n{yaml.safe_dump(facts)}---",
+        f"# A {kind} of the {spec.family} family",
+        f"Trained with ppdp {__version__} for {spent.steps or 0:,} steps. `privacy.json` has the figures in full.",
+        "## Privacy",
+        *_guarantee(spent),
+        *(f"Spent before this run, and not included above: {_as_text(one.summary())}." for one in spent.ancestors()),
+        "## Loading it",
+        f"```python\n{_LOADING[format].format(auto=auto, peft=f'AutoPeftModel{task}', classes=classes)}\n```",
+        "`ppdp.load(FOLDER)` opens it too, and reads a row as training did.",
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def _guarantee(spent: PrivacyStatement) -> list[str]:
+    if not spent.guaranteed or spent.epsilon is None:
+        return ["**This model has NO privacy guarantee.** It may repeat its training data word for word."]
+    unit, factor = spent.unit or "", round_up(math.exp(min(spent.epsilon, 700)) if spent.epsilon < 700 else None)
+    limits = [
+        _BEYOND_THE_UNIT.get(unit, "Several units together."),
+        "What the starting model had learned already, and the validation data.",
+        "Other runs on the same data, which each spend a budget of their own.",
+        "What holds for many units alike. The model is meant to learn that.",
+    ]
+    return [
+        f"It has differential privacy, with **{_as_text(spent.summary())}**.",
+        f"Adding or removing {_UNITS.get(unit, 'any one unit')} in the training data makes any conclusion drawn from "
+        f"this model at most {factor} times as likely, plus a probability of {round_up(spent.delta)}. The same holds "
+        "for all that the model writes or predicts. A smaller epsilon is stronger.",
+        *["A key file fixed the noise. The guarantee holds only while that file is secret."] * spent.key_file_used,
+        "The guarantee does not cover:",
+        "\n".join(f"- {limit}" for limit in limits),
+    ]
+
+
+def _as_text(words: str) -> str:
+    """A unit's name comes from a file, and must not become markup."""
+    return re.sub(r"[^\w .,;()+-]|_", " ", words)
