@@ -17,6 +17,8 @@ from tests.runs import train
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), ROOT / "ppdp/privacy/README.md", *sorted(ROOT.glob("docs/*.md"))]
+JOBS = sorted(ROOT.glob("docs/jobs/*.md"))
+"""tests/test_jobs.py runs these."""
 # Appended, so that the same path runs in seconds.
 SMALLER = {
     "ppdp train": "train.max_steps=2 data.max_validation_units=8",
@@ -45,7 +47,7 @@ def name(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.parametrize("page", PAGES + JOBS, ids=name)
 def test_links_lead_somewhere_and_commands_parse(page):
     for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
         path, _, anchor = target.partition("#")

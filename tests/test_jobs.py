@@ -1,0 +1,140 @@
+"""The pages of docs/jobs and the notebook, as written, from an installed wheel in an empty folder."""
+
+import csv
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from safetensors.numpy import load_file
+
+from tests.hub import SMOL, hub_folder
+from tests.models.helpers import chat_model, stored_model
+from tests.runs import ROOT, privacy
+from tests.test_docs import blocks, commands
+
+pytestmark = [pytest.mark.processes, pytest.mark.slow]
+SHORT = ["train.max_steps=2", "train.batch_size=8"]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """An environment with the wheel, and with this one's other packages."""
+    folder = tmp_path_factory.mktemp("wheel")
+    shutil.copytree(ROOT / "ppdp", folder / "source/ppdp")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder / "source")
+    pip, offline = [sys.executable, "-m", "pip", "--quiet"], ["--no-deps", "--no-index"]
+    subprocess.run([*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, folder / "source"], check=True)
+    shutil.rmtree(folder / "source")
+    venv.create(folder / "env", symlinks=True)
+    subprocess.run(
+        [*pip, "--python", folder / "env/bin/python", "install", *offline, *folder.glob("*.whl")], check=True
+    )
+    (next(folder.glob("env/lib/*/site-packages")) / "others.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "env"
+
+
+@pytest.fixture
+def run(installed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    environment = {**os.environ, "PATH": f"{installed}/bin{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
+
+    def call(*words):
+        done = subprocess.run(words, env=environment, input="Hello\n", capture_output=True, text=True, timeout=600)
+        assert done.returncode == 0, f"{words}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    assert call("python", "-c", "import ppdp; print(ppdp.__file__)").startswith(str(installed))
+    return call
+
+
+def follow(run, name, smaller=(), check=""):
+    """`smaller` goes to each `init`, and `check` after the page's Python."""
+    page = ROOT / f"docs/jobs/{name}.md"
+    for command in commands(page, "sh"):
+        run(*shlex.split(command.replace(SMOL, "model")), *(smaller if command.startswith("ppdp init") else ()))
+    return run("python", "-c", "\n".join([*blocks(page, "python"), check]))
+
+
+def table(name):
+    with Path(name).open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_tickets():
+    shutil.copy(ROOT / "examples/bert/made_up_train.csv", "tickets.csv")
+    return sorted({row["label"] for row in table("tickets.csv")})
+
+
+@pytest.mark.hub
+def test_labelled_messages_become_a_classifier_predictions_and_a_report(run):
+    hub_folder("sentence-transformers/all-MiniLM-L6-v2")
+    Path("labels.txt").write_text("\n".join(write_tickets()))
+    Path("new_tickets.csv").write_text("text\nI would like a refund.\nWhen is the delivery?\n")
+    follow(run, "classifier")
+    assert [row["prediction"] for row in table("labelled.csv")] == ["refund", "delivery"]
+    assert (
+        2.99 < privacy("intent-model")["epsilon"] <= 3 and "The guarantee" in Path("out/intent/report.html").read_text()
+    )
+    assert commands(ROOT / "README.md")[:4] == commands(ROOT / "docs/jobs/classifier.md")[:4]
+
+
+def test_chats_become_an_adapter_of_two_stages(run):
+    chat_model("model", positions=512)
+    asked = [(number % 20, [{"role": "user", "content": f"Is {number} in stock?"}]) for number in range(40)]
+    yes, no = ([{"role": "assistant", "content": text}] for text in ("Yes.", "Go away."))
+    chats = [{"user": user, "messages": prompt + yes} for user, prompt in asked]
+    pairs = [{"user": user, "prompt": prompt, "chosen": "Yes.", "rejected": no[0]["content"]} for user, prompt in asked]
+    for name, rows in (("chats", chats), ("preferences", pairs)):
+        Path(f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    check = "print({len(one) for name, one in model.named_parameters() if 'lora_A' in name})"
+    assert follow(run, "chat", [*SHORT, "parallel.dp_degree=1"], check).strip() == "{8}"
+    spent = privacy("adapter")
+    assert [(one["unit"], one["units"]) for one in (spent, *spent["earlier"])] == [("user", 20)] * 2
+
+
+def test_paddlenlps_config_weights_and_corpora_train_with_sharding_and_go_back(run):
+    weights = stored_model("model", "gpt", "paddlenlp") / "model.safetensors"
+    paddle.save(before := load_file(weights), "model/model_state.pdparams")
+    weights.unlink()
+    for name, documents in (("news", 60), ("wiki", 30)):
+        np.save(f"{name}_ids.npy", np.arange(documents * 20, dtype=np.uint16) % 251)
+        np.savez(f"{name}_idx.npz", lens=[20] * documents)
+    arguments = {"model_name_or_path": "model", "continue_training": 1, "input_dir": "0.7 news 0.3 wiki"}
+    arguments |= {"sharding": "stage2", "sharding_parallel_degree": 2, "per_device_train_batch_size": 4, "fp16": True}
+    Path("pretrain_argument.json").write_text(json.dumps(arguments | {"max_seq_length": 16, "max_steps": 2}))
+    follow(run, "paddlenlp", check="import numpy; numpy.save('back', model.gpt.decoder.norm.weight.numpy())")
+    assert 0 < np.abs(np.load("back.npy") - before["gpt.decoder.norm.weight"]).max() < 2e-4
+    assert [one["sample_rate"] for one in privacy("gpt-private")["corpora"]] == pytest.approx([5.6 / 60, 2.4 / 30])
+
+
+def test_the_notebook_trains_plots_stops_early_and_predicts(run):
+    shutil.copy(ROOT / "examples/notebook.ipynb", ".")
+    run("python", "-c", "from nbclient.cli import main; main()", "notebook.ipynb", "--inplace")
+    outputs = [
+        one for cell in json.loads(Path("notebook.ipynb").read_text())["cells"] for one in cell.get("outputs", ())
+    ]
+    assert any("image/png" in one.get("data", {}) for one in outputs)
+    assert "".join(outputs[-1]["data"]["text/plain"]).count("'prediction'") == 2
+    assert privacy("out/notebook")["steps"] < privacy("out/notebook")["chosen_among"] == 100
+
+
+def test_labelled_text_becomes_synthetic_text(run):
+    Path("wanted.csv").write_text("\n".join(["label", *(labels := write_tickets())]))
+    follow(
+        run,
+        "synthetic",
+        [*SHORT, f"model.name_or_path={stored_model('model', 'gpt', max_positions=96)}", "parallel.dp_degree=1"],
+    )
+    rows = table("synthetic.csv")
+    assert [row["label"] for row in rows] == [label for label in labels for _ in range(20)]
+    assert len({row["generated"] for row in rows}) > len(rows) / 2
