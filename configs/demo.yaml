@@ -10,6 +10,7 @@ data:
 privacy:
   target_epsilon: 8
   delta: 1e-5
+  metrics_share: 0.02
 optimizer:
   learning_rate: 4e-3
   schedule: linear

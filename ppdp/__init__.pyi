@@ -1,13 +1,14 @@
 from .api.accounting import get_epsilon as get_epsilon
 from .api.accounting import get_noise_multiplier as get_noise_multiplier
+from .api.budgeting import budget as budget
 from .api.evidence import report as report
 from .api.evidence import verify as verify
 from .api.exporting import Export as Export
 from .api.exporting import merge as merge
 from .api.model import Model as Model
 from .api.model import load as load
-from .api.planning import Plan as Plan
 from .api.planning import plan as plan
+from .api.searching import tune as tune
 from .api.starting import init as init
 from .api.training import Run as Run
 from .api.training import train as train

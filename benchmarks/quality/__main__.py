@@ -36,13 +36,19 @@ def train(run: plan.Run, data: Path, folder: Path, peers_python: str) -> dict[st
     ppdp = functools.partial(call, log, sys.executable, "-m", "ppdp")
     seconds = {"init": ppdp("init", config, *plan.given_keys(run, data, folder))}
     if run.trainer == "ppdp":
-        seconds["train"] = ppdp("train", config)
+        tries = ["--try", f"optimizer.learning_rate={','.join(map(str, plan.RATES))}"]
+        seconds["train"] = (
+            ppdp("tune", config, *tries) if run.task == "tuning" and not run.rate else ppdp("train", config)
+        )
         ppdp("merge", folder / "run", model, "--format", "hf")
     else:
         seconds["train"] = call(log, peers_python, "-m", "benchmarks.quality.train_opacus", config, model)
     settings, spent = yaml.safe_load(config.read_text()), json.loads((model / "privacy.json").read_text())
     if spent["steps"] != settings["train"]["max_steps"]:
         sys.exit(f"{run.name} was stopped after step {spent['steps']}. Run this again to repeat it.")
+    if (folder / "run/tune.json").exists():
+        search = json.loads((folder / "run/tune.json").read_text())
+        settings["search"] = {name: search[name] for name in ("metric", "trials", "best")}
     del settings["data"]["train"], settings["train"]["output_dir"]
     settings["data"].pop("labels", None)
     return asdict(run) | {
@@ -82,7 +88,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="FILE",
         help="a Python with torch, transformers, opacus and sacrebleu; by default this one",
     )
-    parser.add_argument("--task", choices=plan.TASKS, help="by default both")
+    parser.add_argument("--task", choices=plan.TASKS, help="by default all")
     parser.add_argument("--afresh", action="store_true", help="measure again what is already recorded")
     parser.add_argument("--rescore", action="store_true", help="score again the recorded models, which --work holds")
     parser.add_argument("--repeats", type=int, default=1, metavar="N", help="of each private Banking77 run; default: 1")

@@ -94,5 +94,5 @@ def beam_text(model: Any, tokenizer: Any, prompt: list[int]) -> str:
 if __name__ == "__main__":
     task, folder, data = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     with torch.inference_mode():
-        scores = {"banking77": score_banking77, "e2e": score_e2e}[task](folder, data)
+        scores = (score_e2e if task == "e2e" else score_banking77)(folder, data)
     (folder / "scores.json").write_text(json.dumps(scores))

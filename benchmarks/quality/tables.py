@@ -15,6 +15,10 @@ def mean_and_range(values: list[float]) -> str:
 
 
 def _title(run: dict[str, Any]) -> str:
+    if search := run["settings"].get("search"):
+        return f"`ppdp tune`, which chose {search['trials'][search['best']]['overrides']['optimizer.learning_rate']:g}"
+    if run.get("rate"):
+        return f"One run at {run['rate']:g}"
     trainer = "Opacus" if run["trainer"] == "opacus" else "ppdp"
     return f"{trainer}, " + ("no privacy" if run["epsilon"] is None else f"epsilon {run['epsilon']:g}")
 

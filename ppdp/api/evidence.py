@@ -31,8 +31,19 @@ def verified(config: ConfigSource, overrides: Overrides, save: bool) -> tuple[di
     return result, folder.path / VERIFY_FILE
 
 
-def report(run: Place, *, verify: Place | None = None, audit: Place | None = None) -> Path:
-    """Writes the run's report.html, and returns its path. `verify` and `audit` name results kept elsewhere."""
+def report(
+    run: Place,
+    *,
+    verify: Place | None = None,
+    audit: Place | None = None,
+    title: str | None = None,
+    description: str | None = None,
+) -> Path:
+    """Writes the run's report.html, and returns its path.
+
+    `verify` and `audit` name results kept elsewhere. `title` and the `description` of the data head the page.
+    """
     from ppdp.reporting import write_report
 
-    return write_report(Path(run), *(None if file is None else Path(file) for file in (verify, audit)))
+    verify_file, audit_file = (None if file is None else Path(file) for file in (verify, audit))
+    return write_report(Path(run), verify_file, audit_file, title, description)

@@ -41,8 +41,8 @@ def merge(
     spent, format = model.privacy, format or merging.usual_format(model)
     assert spent is not None
     step = "" if spent.steps is None else f", after {spent.steps} steps"
-    lines = [f"Wrote {os.fspath(out)} ({format} format{step}).", f"Privacy: {spent.summary()}."]
-    lines += [f"Spent before this run, and not included above: {one.summary()}." for one in spent.ancestors()]
+    lines = [f"Wrote {os.fspath(out)} ({format} format{step}).", f"Privacy: {spent.headline()}."]
+    lines += [f"Spent before this run: {one.summary()}." for one in spent.ancestors()]
     if model.spec.pooling and format != "sentence-transformers":
         lines.append(
             "That library has no mean-pooled classifier, so it loads the backbone alone. "

@@ -4,11 +4,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from ppdp.config import Overrides, build_config
 from ppdp.config.loading import overridden
 from ppdp.data.fields import as_text, located
 from ppdp.data.limits import RecordError
 from ppdp.errors import ConfigError
+from ppdp.files import first_problem
 from ppdp.inference.answering import generate_file, predict_file
 from ppdp.inference.decoding import Decoding, Tokens
 from ppdp.inference.text_model import TextModel
@@ -34,7 +37,10 @@ def load(model: Place, overrides: Overrides = ()) -> "Model":
 def decoding_of(options: Mapping[str, Any]) -> Decoding:
     if unknown := options.keys() - Decoding.__dataclass_fields__.keys():
         raise ConfigError(f"{min(unknown)} is no option. Choose from {', '.join(Decoding.__dataclass_fields__)}.")
-    return Decoding(**{**_SAMPLING, **options})
+    try:
+        return TypeAdapter(Decoding).validate_python({**_SAMPLING, **options})
+    except ValidationError as error:
+        raise ConfigError(f"{first_problem(error)}.") from None
 
 
 class Model:

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from pathlib import Path
-from tempfile import mkdtemp
-from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from ppdp.api.printed import Printed
 from ppdp.backend.cpu import usable_cores
 from ppdp.backend.devices import check_devices, gpu_count
 from ppdp.config import Config, ConfigSource, Overrides, load_config
@@ -36,15 +34,6 @@ MAX_DEVICES = 1 << 16
 MAX_SHOWN = 100_000
 
 
-class Plan(dict[str, Any]):
-    """The object of `ppdp plan --json`. Printed, it is the command's text."""
-
-    lines: list[str]
-
-    def __str__(self) -> str:
-        return "\n".join(self.lines)
-
-
 @dataclass(frozen=True)
 class _Outlook:
     inputs: Inputs
@@ -62,7 +51,7 @@ def plan(
     show: int = 0,
     devices: int | None = None,
     memory: str | float | None = None,
-) -> Plan:
+) -> Printed:
     """The noise, epsilon and memory of a run, and what to change. It refuses what `train` would.
 
     `show` adds so many units as the model will see them, which is private. `devices` and `memory`, such as "80GiB",
@@ -75,8 +64,10 @@ def plan(
     found = (not show and _ahead_of_the_data(settings)) or _as_train_would(settings, show, bool(devices))
     spec, privacy = found.inputs.source.spec, found.plan
     needs, advice = predict_memory(settings, spec, found.longest), advise(settings, found.inputs.source, privacy)
-    result = Plan(
-        **asdict(privacy) | {"corpora": [corpus.model_dump() for corpus in found.statement.corpora]},
+    result = Printed(
+        **asdict(privacy)
+        | {"corpora": [corpus.model_dump() for corpus in found.statement.corpora]}
+        | found.statement.model_dump(include={"holdout", "total_epsilon"}),
         sample_rate=privacy.sample_rate,
         epsilon=found.statement.epsilon,
         warnings=(warnings := [*found.warnings, *privacy.warnings()]),
@@ -144,7 +135,7 @@ def _as_train_would(config: Config, show: int, for_other_devices: bool) -> _Outl
     with scratch_folder() as scratch:
 
         def settled_in(folder: RunFolder) -> Settled:
-            return settle(config, key, folder, partial(tokens_to_plan, scratch=Path(mkdtemp(dir=scratch))), dry=True)
+            return settle(config, key, folder, partial(tokens_to_plan, run=run), dry=True)
 
         try:
             settled = settled_in(run)

@@ -45,6 +45,10 @@ class _Callbacks:
         if not all(map(callable, self.callbacks)):
             raise ConfigError("callbacks should be a list of functions, such as [print].")
 
+    def raise_error(self) -> None:
+        if self.error:
+            raise self.error
+
     def __call__(self, row: dict[str, Any]) -> bool:
         from ppdp.run.metrics import with_numbers
 
@@ -75,12 +79,11 @@ def run_training(config: ConfigSource, overrides: Overrides, callbacks: Iterable
     from ppdp.launch.stop_signals import handlers_kept
 
     if launch:
-        start.train_as_launched(lambda: load_config(config, overrides), launch, listener)
+        start.train_as_launched(lambda: load_config(config, overrides), launch, listener, told.raise_error)
     settings = load_config(config, overrides)
     with handlers_kept(not process_ends):
         status = start.train(settings, listener)
-    if told.error:
-        raise told.error
+    told.raise_error()
     return _read_run(Path(settings.train.output_dir).expanduser(), status)
 
 

@@ -48,7 +48,7 @@ def run_attacks(
         budget = with_overrides(config, "privacy.target_epsilon=1", "privacy.delta=1e-5")
         strict = replace(target, config=budget, key=key.derive("stricter"), data=None)
         stricter = attack_by_gradient(strict, _STRICTER_CANARIES, AuditOptions.canary_steps).figures(
-            _STRICTER_CANARIES // 2
+            _STRICTER_CANARIES // 4
         )
     model = config.model.name_or_path if options.real_model else f"a small {target.spec.family}"
 

@@ -7,22 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.special import logsumexp
 
+from ppdp.audit.gaussian_bound import gaussian_estimate, gaussian_lower_bound
 from ppdp.audit.lower_bound import CONFIDENCE, count_correct, epsilon_lower_bound
 from ppdp.audit.target import Target, score, small_model, train, with_optimizer
 from ppdp.config import with_overrides
 from ppdp.data.store import Record, Row
+from ppdp.models.spec import TIED_WEIGHT
+from ppdp.privacy.decoder import block_decoder
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.privacy.sampling import poisson_sample
 from ppdp.recipes import make_recipe, recipe_kind
 from ppdp.verification.bench import Bench, reader
-from ppdp.verification.oracle import Oracle
+from ppdp.verification.oracle import Oracle, norm
 
-_TOKENS = 8
-_WIDTH = 32
-_MOST_COORDINATES = 1 << 15
-_FARTHEST_MOVE = 0.02
-"""The weights stay this near their start, so a canary's gradient is the same at every step."""
+_TOKENS, _REPEATS = 8, 24
+_WIDTH = 16
+_TABLE_SCALE = 0.03
+"""Small embeddings get nearly all of a gradient, since the norm after them scales it up."""
+_FARTHEST_MOVE = 1e-4
+"""A row stays this near its start, so a canary's gradient is the same at every step."""
+_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -33,16 +39,24 @@ class Outcome:
     scores: np.ndarray
     """On rank 0. Higher means more likely included; they are made without a look at `included`."""
     included: np.ndarray
+    linear: tuple[np.ndarray, float] | None = None
+    """Scores that are sums of the noise, and the share of a canary's whole shift that they can show."""
 
     def figures(self, guesses: int) -> dict[str, Any]:
         plan, canaries = self.plan, len(self.scores)
-        correct = count_correct(self.scores, self.included, guesses)
+        correct, unsampled = count_correct(self.scores, self.included, guesses), plan.mechanism.terms(0)[0] == 1
+        bound = gaussian_lower_bound if unsampled else epsilon_lower_bound
+        estimates = (
+            gaussian_estimate(self.linear[0], self.included, self.linear[1], plan.delta) if self.linear else None
+        )
         return {
-            "epsilon_lower_bound": epsilon_lower_bound(canaries, guesses, correct, plan.delta),
+            "epsilon_lower_bound": bound(canaries, guesses, correct, plan.delta),
+            "epsilon_estimate": estimates and estimates[0],
+            "cautious_estimate": estimates and estimates[1],
             "epsilon": plan.epsilon_after(plan.steps),
             "delta": plan.delta,
             "confidence": CONFIDENCE,
-            "highest_possible_bound": epsilon_lower_bound(canaries, guesses, guesses, plan.delta),
+            "highest_possible_bound": bound(canaries, guesses, guesses, plan.delta),
             "canaries": canaries,
             "guesses": guesses,
             "correct": correct,
@@ -75,7 +89,9 @@ def _toss_coins(target: Target, count: int) -> np.ndarray:
 def attack_by_loss(target: Target, count: int, steps: int) -> Outcome:
     """For a model of any size, with the user's optimizer: a canary's score is how far its loss fell."""
     canaries, included = make_canaries(target, count), _toss_coins(target, count)
-    trainer = target.trainer((canaries[i] for i in np.flatnonzero(included)), target.plan(count // 2, steps))
+    trainer = target.trainer(
+        (canaries[i] for i in np.flatnonzero(included)), target.plan(count // 2, steps, sample_rate=1)
+    )
     store = target.store(canaries)
     before, _ = score(trainer, store)
     train(trainer)
@@ -83,64 +99,66 @@ def attack_by_loss(target: Target, count: int, steps: int) -> Outcome:
     return Outcome(trainer.plan, fall[:, 0] - fall[:, 1:].sum(1), included)  # a rejected row's loss should rise
 
 
+def _own_tokens(target: Target, count: int) -> list[list[Record]]:
+    """Canary i repeats token i, so its gradient lies in a row of the word table that no other touches."""
+    config, labels = target.config, target.spec.labels
+    records = min(2, config.privacy.max_records_per_user) if config.privacy.unit == "user" else 1
+
+    def record(token: int) -> Record:
+        own, label = np.full(_REPEATS, token), token % len(labels) if labels else -1
+        rejected = [Row(np.array([token, count]), 1)] * (recipe_kind(config).rows_per_record - 1)
+        return Row(own, 1, label), *rejected
+
+    return [[record(token)] * records for token in range(count)]
+
+
 def attack_by_gradient(target: Target, count: int, steps: int) -> Outcome:
-    """Much stronger, on a small model: under SGD the weights move by the included canaries' gradients, plus noise."""
-    mesh = target.mesh
-    config = with_overrides(target.config, f"data.max_seq_len={_TOKENS}", "train.micro_batch_size=64")
-    spec = small_model(target.spec, mesh, _WIDTH)
+    """Nearly the strongest there is, on a small model: under SGD a row moves by its canary's gradient, plus noise."""
+    mesh, spec = target.mesh, small_model(target.spec, target.mesh, _WIDTH)
+    config = with_overrides(target.config, f"data.max_seq_len={_REPEATS}", "train.micro_batch_size=64")
+    sizes = replace(spec.architecture, vocab_size=count + 1, token_types=0, task_types=0)
+    spec = replace(spec, architecture=sizes, lora=None, pooling="mean" if spec.labels else None)
     bench = Bench(config, spec, mesh, Path(tempfile.mkdtemp(dir=target.scratch)))
+    for name in bench.weights.keys() & {TIED_WEIGHT, "embeddings.position.weight"}:
+        bench.weights[name] *= _TABLE_SCALE if name == TIED_WEIGHT else 0
     target = replace(target, config=config, spec=spec, weights=reader(bench.weights))
-    canaries, included = make_canaries(target, count), _toss_coins(target, count)
-
+    canaries, included = _own_tokens(target, count), _toss_coins(target, count)
     oracle = Oracle(spec, bench.weights, config)
-    batcher = replace(make_recipe(config).batcher(target.store(canaries), spec), micro_batch_size=1)
+    batcher = replace(make_recipe(config).batcher(target.store(canaries), spec), micro_batch_size=_AT_ONCE)
 
-    def gradient(canary: int) -> dict[str, np.ndarray]:
-        return oracle.gradient(batcher.deal(np.array([canary]), None, 0, 1)[0], None)
+    def gradient(start: int, size: int) -> dict[str, np.ndarray]:
+        return oracle.gradient(batcher.deal(np.arange(start, min(start + size, count)), None, 0, 1)[0], None)
 
-    trained = list(gradient(0))
-
-    def flat(tensors: dict[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([tensors[name].ravel() for name in trained], dtype=np.float64)
-
-    start = flat(bench.weights)
-    typical = np.median([np.linalg.norm(flat(gradient(canary))) for canary in range(8)]) * (mesh.world.rank == 0)
+    typical = np.median([norm(gradient(canary, 1)) for canary in range(8)]) * (mesh.world.rank == 0)
     # Epsilon does not depend on the bound. A low one clips every canary, so each has the largest effect allowed.
-    plan = target.plan(count // 2, steps)
-    plan = replace(
-        plan, max_grad_norm=float(mesh.world.sum_array(np.array([typical]))[0]) / (10 if plan.enabled else 1)
-    )
-    reach = steps * plan.batch_size + plan.noise_multiplier * math.sqrt(steps * len(start))
-    move_per_canary = _FARTHEST_MOVE / reach
-    config = with_optimizer(config, "sgd", move_per_canary * plan.batch_size / plan.max_grad_norm, "constant")
+    plan = target.plan(count // 2, steps, sample_rate=1)
+    bound = float(mesh.world.sum_array(np.array([typical]))[0]) / (10 if plan.enabled else 1)
+    plan = replace(plan, max_grad_norm=bound)
+    move = _FARTHEST_MOVE / (plan.steps + plan.relative_step_noise * math.sqrt(plan.steps * sizes.hidden_size))
+    config = with_optimizer(config, "sgd", move * plan.batch_size / bound, "constant")
     trainer = replace(target, config=config).trainer((canaries[i] for i in np.flatnonzero(included)), plan)
-    train(trainer)
-    moved = (start - flat(bench.whole_weights(trainer))) / move_per_canary
 
-    scores = np.zeros(count)
-    if mesh.world.rank == 0:
-        watched = np.sort(np.random.default_rng(3).permutation(len(start))[:_MOST_COORDINATES])
-        directions = np.empty((count, len(watched)), np.float32)
-        for canary in range(count):
-            values = flat(gradient(canary))
-            directions[canary] = values[watched] / max(float(np.linalg.norm(values)), 1e-300)
-        scores = estimate_draws(directions, moved[watched], spread=steps * plan.sample_rate / 2)
-    return Outcome(plan, scores, included)
+    directions = np.zeros((count, sizes.hidden_size))
+    for start in range(0, count * (mesh.world.rank == 0), _AT_ONCE):
+        directions[start : start + _AT_ONCE] = gradient(start, _AT_ONCE)[TIED_WEIGHT][:count][start : start + _AT_ONCE]
+    directions /= np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-300)
+    table, pushes = bench.weights[TIED_WEIGHT].astype(np.float64), []
+    for _ in range(plan.steps):
+        trainer.step()
+        table, before = bench.whole_weights(trainer)[TIED_WEIGHT].astype(np.float64), table
+        moved = (before - table)[:count] / move
+        pushes.append(((moved - moved.mean(0)) * directions).sum(1))  # a softmax moves all rows alike
+    scores, linear, efficiency = score_pushes(np.array(pushes), plan)
+    return Outcome(plan, scores, included, (linear, efficiency))
 
 
-def estimate_draws(directions: np.ndarray, total: np.ndarray, spread: float) -> np.ndarray:
-    """How much more than average each direction was added to `total`, by ridge regression.
+def score_pushes(pushes: np.ndarray, plan: PrivacyPlan) -> tuple[np.ndarray, np.ndarray, float]:
+    """From how far each step moved along each canary: likelihood ratios, linear scores, and those scores' efficiency.
 
-    `spread` is the deviation of those amounts. The noise is measured, from what no direction explains, and never
-    taken from the plan, which is the thing in doubt.
+    The public encoder makes a block's noise independent again. A canary is at an unknown one of its steps.
     """
-    count, size = directions.shape
-    common = directions.sum(0, dtype=np.float64)
-    total = (total - common * (common @ total) / (common @ common)).astype(np.float32)
-    gram, overlaps = (directions @ directions.T).astype(np.float64), directions @ total
-
-    def solve(ridge: float) -> np.ndarray:
-        return np.linalg.solve(gram + (ridge + 1e-5) * np.eye(count), overlaps)
-
-    unexplained = total - solve(0).astype(np.float32) @ directions
-    return solve(float(unexplained @ unexplained) / max(size - count, 1) / spread**2)
+    encoder = np.linalg.inv(block_decoder(plan.noise_block, plan.steps))
+    by_place = encoder.T @ encoder @ pushes.reshape(-1, plan.noise_block, pushes.shape[1])
+    variance = max(plan.gradient_multiplier, 0.05) ** 2
+    ratios = logsumexp(by_place / variance, axis=1).sum(0)
+    return ratios, by_place.mean(1).sum(0), float(np.linalg.norm(encoder.mean(1)))

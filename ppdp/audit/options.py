@@ -15,7 +15,7 @@ class AuditOptions:
 
     canaries: int = 2000
     guesses: int | None = None
-    """By default, half as many as there are canaries."""
+    """By default a quarter of the canaries, which shows the most near epsilon 8."""
     canary_steps: int = 12
     people: int = 32
     """Whose details are planted; as many again are held out. 0 leaves that part out."""
@@ -42,7 +42,7 @@ class AuditOptions:
 
     @property
     def guess_count(self) -> int:
-        return self.guesses or self.canaries // 2
+        return self.guesses or self.canaries // 4
 
 
 def why_no_details(config: Config, options: AuditOptions) -> str | None:

@@ -38,6 +38,14 @@ class Claim(BaseModel):
 
     epsilon: Amount
     epsilon_lower_bound: Amount
+    epsilon_estimate: Amount | None = None
+    """No bound: it takes the noise to be Gaussian."""
+    cautious_estimate: Amount | None = None
+    """Under that assumption, the true epsilon is lower one time in a thousand at most."""
+
+    @property
+    def refuted(self) -> bool:
+        return max(self.epsilon_lower_bound, self.cautious_estimate or 0) > self.epsilon
 
 
 class Audit(Claim):
@@ -59,7 +67,7 @@ class Audit(Claim):
     @property
     def refuted_claim(self) -> Claim | None:
         claims = [self, self.stricter_run]
-        return next((claim for claim in claims if claim and claim.epsilon_lower_bound > claim.epsilon), None)
+        return next((claim for claim in claims if claim and claim.refuted), None)
 
     @property
     def out_of_reach(self) -> bool:

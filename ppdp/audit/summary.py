@@ -8,8 +8,10 @@ from ppdp.run.statement import round_up
 
 def verdict(audit: Audit) -> str:
     if claim := audit.refuted_claim:
+        bounded = claim.epsilon_lower_bound > claim.epsilon
+        found = f"at least {claim.epsilon_lower_bound:.2f}" if bounded else f"estimated at {claim.epsilon_estimate:.2f}"
         return (
-            f"AUDIT FAILED: epsilon is at least {claim.epsilon_lower_bound:.2f}, ABOVE THE CLAIMED "
+            f"AUDIT FAILED: epsilon is {found}, ABOVE THE CLAIMED "
             f"{round_up(claim.epsilon)}. Do not rely on the guarantee. Run `ppdp verify` to look for the cause."
         )
     if audit.epsilon == float("inf"):
@@ -32,6 +34,8 @@ def describe_audit(result: dict[str, Any]) -> list[str]:
         f"Epsilon  at least {result['epsilon_lower_bound']:.2f} with {result['confidence']:.0%} confidence; "
         f"claimed {round_up(result['epsilon'])} at delta {result['delta']:g}",
     ]
+    if (estimate := result["epsilon_estimate"]) is not None:
+        lines.append(f"Estimate {estimate:.2f}, if the noise is Gaussian; this is no bound")
     if stricter := result["stricter_run"]:
         lines += [
             f"         even perfect guesses would show only {result['highest_possible_bound']:.2f}",

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from paddle import Tensor
 
+from ppdp.audit.cost import charge_audit
 from ppdp.backend.mesh import Axis, Mesh
 from ppdp.config import Config, with_overrides
 from ppdp.data.batching import MicroBatch
@@ -23,7 +24,7 @@ from ppdp.privacy.plan import PrivacyPlan, make_plan
 from ppdp.run.inputs import plan_privacy
 from ppdp.training.trainer import Trainer
 
-SAMPLE_RATE = 0.5
+_AUTO_BLOCK = 4
 _MOST_LABELS = 16
 _ADAPTER_RANK = 16
 
@@ -69,12 +70,19 @@ class Target:
     def store(self, units: Iterable[Iterable[Record]]) -> TokenStore:
         return write_store(tempfile.mkdtemp(dir=self.scratch), units)
 
-    def plan(self, expected_units: int, steps: int) -> PrivacyPlan:
-        """From the expected number of planted units: the true one would give their membership away."""
+    def plan(self, expected_units: int, steps: int, sample_rate: float = 0.5) -> PrivacyPlan:
+        """From the expected number of planted units: the true one would give their membership away.
+
+        On made-up data the steps are whole blocks. At a `sample_rate` of 1, each block takes every unit.
+        """
         privacy = self.config.privacy
         if self.data is None:
-            batch_size = math.ceil(SAMPLE_RATE * expected_units)
-            block = 1 if privacy.noise_block == "auto" else min(privacy.noise_block, expected_units // batch_size)
+            batch_size = math.ceil(sample_rate * expected_units)
+            block = _AUTO_BLOCK if privacy.noise_block == "auto" else privacy.noise_block
+            block = min(block, expected_units // (1 if sample_rate == 1 else batch_size)) if privacy.enabled else 1
+            if sample_rate == 1:
+                batch_size = expected_units // block
+                expected_units, steps = batch_size * block, steps + -steps % block
             return make_plan(privacy.model_copy(update={"noise_block": block}), expected_units, batch_size, steps)
         own = plan_privacy(self.config, self.spec, self.data.corpora)
         privacy = privacy.model_copy(update={"noise_block": own.noise_block})
@@ -82,6 +90,9 @@ class Target:
 
     def trainer(self, planted: Iterable[Iterable[Record]], plan: PrivacyPlan) -> Trainer:
         own = () if self.data is None else map(self.data.unit, range(len(self.data)))
+        if self.data is not None and self.mesh.world.rank == 0:
+            charge_audit(self.config, [plan])
+        self.mesh.world.barrier()
         store = self.store(chain(planted, own))
         return Trainer(self.config, self.spec, plan, self.mesh, self.key, store, self.weights)
 

@@ -25,6 +25,8 @@ from ppdp.placement import Box, box_shape
 
 SHARD_FILE_BYTES = 32 << 20
 """A rank gathers this much for one file, or one slice where that is larger. Serialising it triples that."""
+NEEDED = "needed-by-a-later-run"
+"""In a checkpoint's folder, it keeps `prune` away."""
 _SAVING = ".saving_"
 _REMOVING = ".removing_"
 
@@ -114,7 +116,7 @@ def prune(run: Path, keep: int, *spare: Path | None) -> None:
         return
     with writing(run):
         for path in old:
-            if path not in (good, *spare):
+            if path not in (good, *spare) and not (path / NEEDED).exists():
                 # Renamed first, so that a half-removed folder never bears a step's name.
                 doomed = run / f"{_REMOVING}{path.name}"
                 _delete(doomed)

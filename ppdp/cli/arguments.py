@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from ppdp.api.printed import Printed
+from ppdp.console import say
 from ppdp.files import jsonable
 
 
@@ -26,3 +28,10 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(jsonable(result)))
+
+
+def print_result(result: Printed, as_json: bool) -> None:
+    if as_json:
+        print_json(result)
+    else:
+        say(*result.lines)

@@ -10,7 +10,7 @@ from ppdp.console import complain, say
 
 _SIZES = {
     "canaries": "random records, each trained on with probability 1/2",
-    "guesses": "how many canaries the attacker guesses at (default: half)",
+    "guesses": "how many canaries the attacker guesses at (default: a quarter)",
     "canary_steps": "steps of the run with canaries",
     "people": "made-up people whose details are planted; 0 leaves that part out",
     "candidates": "values among which each detail is ranked",

@@ -11,7 +11,21 @@ from ppdp.console import complain, printable
 from ppdp.launch.failures import expected_failure
 from ppdp.version import __version__
 
-COMMANDS = ("init", "train", "plan", "merge", "eval", "predict", "generate", "chat", "verify", "audit", "report")
+COMMANDS = (
+    "init",
+    "train",
+    "tune",
+    "plan",
+    "budget",
+    "merge",
+    "eval",
+    "predict",
+    "generate",
+    "chat",
+    "verify",
+    "audit",
+    "report",
+)
 
 
 class Parser(argparse.ArgumentParser):

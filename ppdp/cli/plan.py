@@ -2,8 +2,7 @@
 
 import argparse
 
-from ppdp.cli.arguments import add_config, add_json, print_json
-from ppdp.console import say
+from ppdp.cli.arguments import add_config, add_json, print_result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +19,4 @@ def run(args: argparse.Namespace) -> None:
     from ppdp.api.planning import plan
 
     result = plan(args.config, args.overrides, show=args.show, devices=args.devices, memory=args.memory)
-    if args.json:
-        print_json(result)
-    else:
-        say(*result.lines)
+    print_result(result, args.json)

@@ -121,7 +121,7 @@ def keys_and_values(overrides: Overrides) -> Iterator[tuple[str, Any]]:
             whole_section = isinstance(value, dict) and key in Config.model_fields
             yield from ((f"{key}.{name}", one) for name, one in value.items()) if whole_section else [(str(key), value)]
         return
-    for override in [overrides] if isinstance(overrides, str) else overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides or ():
         key, equals, text = override.partition("=")
         if not equals or not key:
             raise ConfigError(f"The override {override!r} is not of the form section.key=value.")

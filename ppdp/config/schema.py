@@ -122,6 +122,7 @@ class DataConfig(Section):
     delimiter: str | None = None
     text_records: Literal["line", "paragraph", "file"] = "line"
     max_validation_units: Count | None = None
+    holdout: Annotated[Positive, Field(le=0.5)] | None = None
     token_rules: Annotated[Count, AfterValidator(_known_rules)] | None = None
 
     @property
@@ -187,6 +188,9 @@ class PrivacyConfig(Section):
     key_file: Location | None = None
     clipping: Literal["flat", "normalize"] = "flat"
     noise_block: Annotated[int | Literal["auto"], BeforeValidator(_noise_block)] = 1
+    metrics_share: Annotated[NonNegative, Field(le=0.5)] = 0.0
+    budget_file: Location | None = None
+    total_epsilon: Annotated[Positive, Field(le=1e6)] | None = None
 
     @model_validator(mode="after")
     def _one_budget(self) -> "PrivacyConfig":
@@ -194,6 +198,8 @@ class PrivacyConfig(Section):
             raise ValueError("target_epsilon and noise_multiplier are both set; keep one")
         if self.enabled and self.target_epsilon is None and self.noise_multiplier is None:
             raise ValueError("there is no budget; set privacy.target_epsilon (8 is common) or privacy.noise_multiplier")
+        if self.total_epsilon and not self.budget_file:
+            raise ValueError("total_epsilon is the cap of a budget file; set budget_file too")
         return self
 
 
@@ -282,4 +288,6 @@ class Config(Section):
     def _countable(self) -> "Config":
         if self.data.shares and self.privacy.units:
             raise ValueError("weighted corpora are sampled by their true sizes; remove privacy.units, or the weights")
+        if self.data.holdout and self.data.validation:
+            raise ValueError("data.holdout and data.validation are both set; keep one")
         return self

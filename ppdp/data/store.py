@@ -19,7 +19,9 @@ from ppdp.files import digest_of
 
 _ROW = struct.Struct("<4q")  # a RowEntry
 _UNIT = struct.Struct("<2q")  # first record, number of records
-_PARTS = _TOKENS, _ROWS, _UNITS, _MARKS, _PLACES = "tokens.bin", "rows.bin", "units.bin", "marks.bin", "places.bin"
+_PARTS = _TOKENS, _ROWS, _UNITS, _MARKS, _PLACES, _LOTS = [
+    f"{name}.bin" for name in ("tokens", "rows", "units", "marks", "places", "lots")
+]
 _SUMMARY = "store.json"
 FEATURES_FILE = "features.bin"
 """Beside them: the frozen layers' output, which serves one start of a run."""
@@ -85,7 +87,7 @@ class TokenStore:
         """How many units each has. They follow each other."""
         self._rows = self.record_count * self.rows_per_record
         self._in_place = TokensInPlace(summary.files, self._rows, self._place) if summary.files else None
-        sizes = {name: os.fstat(file).st_size for name, file in self._files.items()}
+        sizes = {name: os.fstat(file).st_size for name, file in self._files.items() if name != _LOTS}
         self.has_marks = sizes.pop(_MARKS) > 0
         own, places = (0, self._rows * PLACE.size) if self._in_place else (self.token_count * self._type.itemsize, 0)
         if sizes != {_TOKENS: own, _ROWS: self._rows * _ROW.size, _UNITS: self._units * _UNIT.size, _PLACES: places}:
@@ -122,6 +124,11 @@ class TokenStore:
     def marks(self, offset: int, count: int) -> np.ndarray:
         """Their file ends with the last row that has any."""
         return np.frombuffer(os.pread(self._files[_MARKS], count, offset).ljust(count, b"\0"), bool)
+
+    def held_out(self, fraction: float) -> np.ndarray:
+        """The sorted ids of the units whose lot, a public hash of that unit alone, lies in the lowest `fraction`."""
+        lots = np.frombuffer(self._read(_LOTS, 0, 4 * self._units), "<u4")
+        return np.flatnonzero(lots < fraction * 2**32)
 
     def checksum(self) -> str:
         """Of the store's own files."""
@@ -218,8 +225,9 @@ def write_store(
     *,
     vocab_size: int = 1 << 31,
     in_place: bool = False,
+    lots: Sequence[int] = (),
 ) -> TokenStore:
-    """Streams units into a new store. `warnings` and `corpora` are read last, so that `units` may fill them."""
+    """Streams units into a new store. `warnings`, `corpora` and `lots` are read last, so that `units` may fill them."""
     folder = Path(folder)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as undo:
@@ -231,6 +239,7 @@ def write_store(
             writer = _Writer(files, "<u2" if vocab_size <= 1 << 16 else "<i4", in_place)
             for unit in units:
                 writer.add(unit)
+            files[_LOTS].write(np.asarray(lots, "<u4").tobytes())
         undo.pop_all()
 
     def opened_with(summary: _Summary) -> TokenStore:

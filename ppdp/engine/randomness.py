@@ -7,6 +7,7 @@
 | Unit's choices  | key, step, unit, draw                           |
 | Dropout         | key, step, site, unit, row, head, own positions |
 | Noise           | key, step, parameter name, element              |
+| Metrics' noise  | key, training or holdout, step, multiplier      |
 
 No address holds a rank, a degree or a micro-batch, so every layout draws the same numbers.
 """
@@ -28,6 +29,7 @@ from ppdp.privacy.device_streams import streams_for
 from ppdp.privacy.dropout import keep_mask, row_places
 from ppdp.privacy.gaussian import gaussian
 from ppdp.privacy.keys import Key
+from ppdp.privacy.means import BoundedMeans
 from ppdp.privacy.mechanisms import Draws
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.privacy.sampling import uniform_below
@@ -73,6 +75,9 @@ class Randomness:
 
     def draws(self, plan: PrivacyPlan, step: int, name: str) -> Draws:
         return plan.mechanism.draws(self._key, step, name)
+
+    def noised(self, means: BoundedMeans, sums: np.ndarray, side: str, step: int, multiplier: float) -> np.ndarray:
+        return means.noised(sums, self._key.derive("metrics", side, step), multiplier)
 
     def dropout(self, step: int, batch: MicroBatch, mp_rank: int = 0, position_shares: int = 1) -> Dropout:
         places = functools.cache(lambda: paddle.to_tensor(row_places(batch.units, batch.lengths)))

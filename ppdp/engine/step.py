@@ -54,9 +54,13 @@ class PlainStep:
 
         self.pipeline.train(len(batches), forward, self._backward)
 
+    def clipped(self) -> list[Tensor]:
+        """Whether the last step clipped each unit, on the first stage."""
+        return [paddle.concat(self._real_factors) < 1] if self._real_factors else []
+
     def clipped_units(self) -> int:
         """How many the last step clipped, on the first stage. Outside the guarantee, like `tokens`."""
-        return int((paddle.concat(self._real_factors) < 1).sum()) if self._real_factors else 0
+        return sum(int(flags.sum()) for flags in self.clipped())
 
     def _prepare_parameters(self) -> None:
         for parameter in self.part.trainable.values():

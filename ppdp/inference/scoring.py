@@ -1,7 +1,7 @@
 """Scores data without training on it: validation metrics, and the reference that preference tuning needs."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,13 @@ from ppdp.data.batching import MicroBatch
 from ppdp.data.store import TokenStore
 from ppdp.engine.forward import infer
 from ppdp.engine.model_part import ModelPart
+from ppdp.inference.tally import Tally
+from ppdp.privacy.means import BoundedMeans
 from ppdp.recipes import Recipe
 
 _UNITS_A_ROUND = 4096
+Scored = Callable[[MicroBatch, Tensor, Tensor | None, Tensor | None], None]
+"""Takes a micro-batch, its cross-entropies, a classifier's choices, and the starting model's cross-entropies."""
 
 
 @dataclass
@@ -33,13 +37,23 @@ class Scorer:
 
     def sums(self, store: TokenStore) -> dict[str, float]:
         """The recipe's statistics over the whole store, the same on every rank."""
-        mesh, batcher = self.part.mesh, self.recipe.batcher(store, self.part.spec)
         sums: Counter[str] = Counter()
-        for start in range(0, len(store), _UNITS_A_ROUND):
-            units = np.arange(start, min(start + _UNITS_A_ROUND, len(store)))
-            batches = batcher.deal(units, None, mesh.data_rank, mesh.data_ranks, even=self.sharding_stage == 3)
-            sums.update(self._statistics(batches))
+
+        def add(batch: MicroBatch, losses: Tensor, predicted: Tensor | None, reference: Tensor | None) -> None:
+            sums.update(self.statistics(losses, None if predicted is None else predicted.numpy(), batch, reference))
+
+        self._score(store, np.arange(len(store)), add)
         return self.total(sums, self.recipe.statistic_names)
+
+    def bounded_sums(self, store: TokenStore, units: np.ndarray, means: BoundedMeans) -> np.ndarray:
+        """Of these units' own metrics, the same on every rank."""
+        tally = Tally(means, self.part.mesh)
+
+        def add(batch: MicroBatch, losses: Tensor, predicted: Tensor | None, reference: Tensor | None) -> None:
+            tally.add(self.recipe.unit_metrics(losses, predicted, batch, reference), batch)
+
+        self._score(store, units, add)
+        return tally.sums(len(units))
 
     def reference_losses(self, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
         """The starting model's cross-entropy for each micro-batch, on the last stage, if the recipe needs it."""
@@ -67,15 +81,17 @@ class Scorer:
         values = np.array([own.get(name, 0) if mesh.mp.rank == 0 else 0 for name in names], np.float64)
         return dict(zip(names, mesh.world.sum_array(values).tolist(), strict=True))
 
-    def _statistics(self, batches: Sequence[MicroBatch]) -> Counter[str]:
+    def _score(self, store: TokenStore, units: np.ndarray, use: Scored) -> None:
+        mesh, batcher = self.part.mesh, self.recipe.batcher(store, self.part.spec)
+        for start in range(0, len(units), _UNITS_A_ROUND):
+            some = units[start : start + _UNITS_A_ROUND]
+            self._round(batcher.deal(some, None, mesh.data_rank, mesh.data_ranks, even=self.sharding_stage == 3), use)
+
+    def _round(self, batches: Sequence[MicroBatch], use: Scored) -> None:
         references = self.reference_losses(batches)
-        sums: Counter[str] = Counter()
 
         def add(index: int, batch: MicroBatch, logits: Tensor) -> None:
-            predicted = logits.argmax(-1).numpy() if self.part.spec.labels else None
-            sums.update(
-                self.statistics(self.part.target_losses(logits, batch), predicted, batch, references.get(index))
-            )
+            predicted = logits.argmax(-1) if self.part.spec.labels else None
+            use(batch, self.part.target_losses(logits, batch), predicted, references.get(index))
 
         infer(self.part, self.pipeline, batches, add)
-        return sums

@@ -2,11 +2,13 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from ppdp.backend.devices import check_devices
 from ppdp.checkpoint.load import Checkpoint
-from ppdp.checkpoint.save import clear_leftovers
+from ppdp.checkpoint.manifest import MANIFEST
+from ppdp.checkpoint.save import NEEDED, clear_leftovers
 from ppdp.config import Config, dump_config
 from ppdp.console import say
 from ppdp.files import DRAFTS
@@ -14,25 +16,27 @@ from ppdp.launch.settling import Settled, check_setup, settle
 from ppdp.planning.room import check_room
 from ppdp.planning.summary import show_summary
 from ppdp.privacy.decoder import block_decoder
-from ppdp.run import changes, resume
+from ppdp.run import changes, launches, resume
 from ppdp.run.folder import CONFIG_FILE, RunFolder
 from ppdp.run.inputs import Inputs
-from ppdp.run.job import DECODER_FILE, LOGS, Job
-from ppdp.run.ledger import LEDGER_FILE, Ledger
+from ppdp.run.job import DECODER_FILE, LOGS, Job, Round
+from ppdp.run.ledger import EVALUATIONS_FILE, LEDGER_FILE, Ledger
 from ppdp.run.sources import privacy_spent
 from ppdp.run.statement import round_up
 from ppdp.run.tokens import install, tokens_of
 
 
 @contextmanager
-def prepared_run(config: Config) -> Iterator[tuple[Job, Inputs] | None]:
+def prepared_run(config: Config, round: Round | None = None) -> Iterator[tuple[Job, Inputs] | None]:
     """Holds the run's lock. Gives the job, which is saved in the folder too, and its inputs; None if it is finished."""
     check_devices(config)
     key, run = check_setup(config), RunFolder(config.train.output_dir)
     with run.held():
         clear_leftovers(run.path, DRAFTS)  # first, since they may be what fills the disk
         with ExitStack() as drafts:
-            settled = settle(config, key, run, lambda own, inputs: drafts.enter_context(tokens_of(own, inputs, run)))
+            settled = settle(
+                config, key, run, lambda own, inputs: drafts.enter_context(tokens_of(own, inputs, run)), round=round
+            )
             if settled.finished and (start := settled.start):
                 spent = privacy_spent(start).summary()
                 say(f"The run is already finished: {start.path} took {start.state.step} steps, with {spent}.")
@@ -44,18 +48,27 @@ def prepared_run(config: Config) -> Iterator[tuple[Job, Inputs] | None]:
 def _write(settled: Settled, run: RunFolder) -> None:
     config, job, start, spec = settled.config, settled.job, settled.start, settled.inputs.source.spec
     plan, warnings = job.plan, settled.warnings + check_room(config, spec, settled.tokens.train)
+    launches.charge(job, run.path)
     # The config comes first: it is what tells the same command, run again, that this folder is its own.
     run.write_text(CONFIG_FILE, dump_config(config))
     run.write_json(changes.DIGESTS_FILE, settled.digests)
     if plan.noise_block > 1:
         run.write_json(DECODER_FILE, {"steps": plan.steps, "decoder": block_decoder(plan.noise_block, plan.steps)})
     if settled.history:
+        if plan.holdout:
+            attempted = max(launches.evaluations_attempted(settled.history.folder), job.evaluations_taken)
+            ledger = Ledger(run.path / EVALUATIONS_FILE)
+            ledger.charge_up_to(max(attempted, ledger.steps_taken))
         resume.take_over(settled.history, start, run)
     shutil.rmtree(run.path / LOGS, ignore_errors=True)
+    if job.base and Path(job.base.name, MANIFEST).exists():
+        with suppress(OSError):  # a folder that cannot be written cannot be pruned either
+            Path(job.base.name, NEEDED).touch()
     install(settled.tokens, run)
     job.save(run)
     warnings += _budget_warnings(job, run, start)
-    show_summary(config, spec, plan, job.statement, warnings, start.path if start else None)
+    if job.round is None:
+        show_summary(config, spec, plan, job.statement, warnings, start.path if start else None)
 
 
 def _budget_warnings(job: Job, run: RunFolder, start: Checkpoint | None) -> list[str]:

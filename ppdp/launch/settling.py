@@ -6,18 +6,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ppdp.checkpoint.load import Checkpoint
 from ppdp.config import Config, load_config, with_overrides
+from ppdp.data.store import TokenStore
 from ppdp.errors import CheckpointError, ConfigError
+from ppdp.files import digest_of
 from ppdp.models.formats.hub import awaits_download, require_hub_weights
 from ppdp.privacy.keys import Key
-from ppdp.privacy.plan import PrivacyPlan
-from ppdp.run import changes, resume
+from ppdp.privacy.plan import PrivacyPlan, with_evaluations
+from ppdp.run import changes, launches, resume
 from ppdp.run.best import Best, check_best_metric
+from ppdp.run.calendar import evaluations_after, evaluations_until
 from ppdp.run.folder import CONFIG_FILE, RunFolder
 from ppdp.run.inputs import Inputs, load_inputs, plan_privacy
-from ppdp.run.job import Job
+from ppdp.run.job import Job, Round
 from ppdp.run.key_binding import RunIdentity, bind_key
+from ppdp.run.ledger import charged_steps
 from ppdp.run.metrics import METRICS_FILE, rows_until
 from ppdp.run.sources import base_for
 from ppdp.run.statement import PrivacyStatement
@@ -50,7 +56,12 @@ def check_setup(config: Config) -> Key | None:
 
 
 def settle(
-    config: Config, key: Key | None, run: RunFolder, tokens_for: Callable[[Config, Inputs], Tokens], dry: bool = False
+    config: Config,
+    key: Key | None,
+    run: RunFolder,
+    tokens_for: Callable[[Config, Inputs], Tokens],
+    dry: bool = False,
+    round: Round | None = None,
 ) -> Settled:
     """A `dry` one downloads no weights for a new run, and does not read them through."""
     start = resume.find_start(config, run)
@@ -60,19 +71,22 @@ def settle(
     inputs = _inputs_at_hand(config) if light else load_inputs(config)
     if history:
         changes.check_settings(history.settings, config, history.folder, saved=bool(start), finished=False)
+    if start and history and history.folder == run.path:
+        _check_same_best(config, run)
     if start and start.state.model != inputs.source.spec.to_json():
         raise CheckpointError(f"{start.path} holds another model than model.name_or_path. {changes.NEW_RUN}")
 
     tokens = tokens_for(config, inputs)
-    if config.train.best_metric and tokens.private_validation:
+    if (config.train.best_metric or round) and tokens.private_validation:
         raise ConfigError(
-            "The validation data is mostly training data, so choosing by train.best_metric would leak it. "
-            "Give public data as data.validation, or remove train.best_metric."
+            "The validation data is mostly training data, so choosing by it would leak it. "
+            "Give public data as data.validation, or use data.holdout."
         )
     store, warnings = tokens.train, [*tokens.warnings, *inputs.source.warnings]
     budget = changes.keeping_noise(config, history.settings, history.spent) if history else config
-    plan = plan_privacy(budget, inputs.source.spec, store.corpora)
-    digests = {"data": store.digest, "weights": "" if light else inputs.source.digest()}
+    fixed = round.statement.holdout if round else history.spent.holdout if history else None
+    plan = plan_privacy(budget, inputs.source.spec, store.corpora, fixed.noise_multiplier if fixed else None)
+    digests = {"data": _data_digest(store, config), "weights": "" if light else inputs.source.digest()}
     if start and start.base and start.base.digest != digests["weights"]:
         raise CheckpointError(f"The starting model has changed since {start.path} was saved. {changes.NEW_RUN}")
     if history:
@@ -96,21 +110,79 @@ def settle(
         ):
             changes.check_settings(history.settings, config, history.folder, saved=True, finished=True)
 
+    if history and history.spent.search and not (round or finished):
+        raise CheckpointError(
+            f"{history.folder} belongs to a search, whose steps were fixed beforehand. To finish that, run `ppdp tune` "
+            "again. To train further, give it as model.name_or_path of a new run."
+        )
+    taken = 0
+    if plan.holdout and not round:
+        taken = evaluations_until(config, plan.noise_block, step)
+        planned = taken + evaluations_after(config, plan.noise_block, step, plan.steps)
+        plan = with_evaluations(plan, plan.holdout.evaluations if finished else planned, plan.holdout.noise_multiplier)
+
     kept, whole = inputs.source.kept, start is not None and start.base is None
     config = with_overrides(config, {"model.revision": kept.revision}) if kept else config
     job = Job(
         config=with_overrides(config, {"model.name_or_path": kept.name}) if kept else config,
         plan=plan,
-        statement=_planned_statement(plan, key is not None, inputs, history, run),
+        statement=_planned_statement(plan, key is not None, inputs, history, run, round),
         checkpoint=str(start.path.resolve()) if start else None,
         binding=binding,
         digest=identity.digest(binding) if binding else "",
         private_validation=tokens.private_validation,
         same_streams=same_streams,
         base=None if whole else base_for(inputs.source, digests["weights"], run.path),
+        round=round,
+        evaluations_taken=taken,
         version=__version__,
     )
+    job.statement = launches.with_total(job.statement if round else _with_launches(job, run, history, step))
+    if history and (chosen := history.spent.chosen_among):
+        if plan.steps < chosen:
+            raise CheckpointError(f"{history.folder} has claimed its whole plan of {chosen} steps. Plan no fewer.")
+        job.statement = job.statement.model_copy(update={"chosen_among": plan.steps})
+    if not finished:
+        launches.charge(job, run.path, dry=True)
     return Settled(config, job, inputs, tokens, start, history, digests, warnings, finished)
+
+
+def _check_same_best(config: Config, run: RunFolder) -> None:
+    with suppress(ConfigError):
+        if (before := load_config(run.path / CONFIG_FILE).train.best_metric) != config.train.best_metric:
+            raise CheckpointError(
+                f"{run.path} holds a run with train.best_metric = {before}, which decides the checkpoints that it "
+                "keeps. Restore it, or give the run as train.resume_from with a new train.output_dir."
+            )
+
+
+def _data_digest(store: TokenStore, config: Config) -> str:
+    """A holdout also rests on users' names, which the tokens do not show."""
+    held = config.data.holdout and store.held_out(config.data.holdout)
+    return (
+        digest_of(store.digest.encode(), held.astype("<i8").tobytes()) if isinstance(held, np.ndarray) else store.digest
+    )
+
+
+def _with_launches(job: Job, run: RunFolder, history: resume.EarlierAttempts | None, step: int) -> PrivacyStatement:
+    plan, attempted = (
+        job.plan,
+        max(launches.evaluations_attempted(history.folder), job.evaluations_taken) if history else 0,
+    )
+    before = launches.inherited(history, plan, attempted) if history else []
+    lost = charged_steps(history.attempts, step, plan.noise_block, job.same_streams) - step if history else 0
+    remaining = plan.holdout.evaluations - job.evaluations_taken if plan.holdout else 0
+    counts = launches.own_counts(before, launches.events_after(plan, plan.steps, lost), attempted + remaining)
+    goes_on = before[-1] if before and history and history.folder == run.path else None
+    own = launches.spends_of(
+        plan,
+        counts,
+        launch=job.launch_id,
+        run=goes_on.run if goes_on else job.launch_id,
+        name=Path(job.config.train.output_dir).expanduser().resolve().name,
+        split=before[-1].split if before else launches.split_of(job.config),
+    )
+    return job.statement.model_copy(update={"launches": [*before, *own]})
 
 
 def _with_revision(config: Config, history: resume.EarlierAttempts | None) -> Config:
@@ -134,14 +206,22 @@ def _inputs_at_hand(config: Config) -> Inputs:
 
 
 def _planned_statement(
-    plan: PrivacyPlan, keyed: bool, inputs: Inputs, history: resume.EarlierAttempts | None, run: RunFolder
+    plan: PrivacyPlan,
+    keyed: bool,
+    inputs: Inputs,
+    history: resume.EarlierAttempts | None,
+    run: RunFolder,
+    round: Round | None,
 ) -> PrivacyStatement:
     """A resume never forgets what the run has stated, though the starting model's folder may have lost its own."""
     earlier = inputs.already_spent()
     if history:
         keyed = keyed or history.spent.key_file_used
         earlier = [*(one for one in earlier if one not in history.spent.earlier), *history.spent.earlier]
+    update = {"key_file_used": keyed, "earlier": earlier}
+    if round:
+        return round.statement.model_copy(update={**update, "restarted_blocks": plan.restarted_blocks})
     with suppress(CheckpointError, ValueError):  # the accountant takes seconds, so the last launch's work is kept
-        if (last := Job.load(run)).plan == plan and last.version == __version__:
-            return last.statement.model_copy(update={"key_file_used": keyed, "earlier": earlier})
+        if (last := Job.load(run)).plan == plan and last.version == __version__ and not last.statement.chosen_among:
+            return last.statement.model_copy(update=update)
     return PrivacyStatement.planned(plan, keyed, earlier)

@@ -22,7 +22,7 @@ from ppdp.launch.worker import exit_now, run_rank
 from ppdp.planning.summary import describe_layout
 from ppdp.run.folder import RunFolder
 from ppdp.run.inputs import Inputs, load_inputs
-from ppdp.run.job import JOB_FILE, LOGS, Job
+from ppdp.run.job import JOB_FILE, LOGS, Job, Round
 from ppdp.run.statement import PrivacyStatement
 
 if TYPE_CHECKING:
@@ -47,10 +47,10 @@ def fit_to_processes(config: Config, processes: int | None) -> Config:
     return config
 
 
-def train(config: Config, listener: Listener | None = None) -> int:
+def train(config: Config, listener: Listener | None = None, round: Round | None = None) -> int:
     """Trains on as many local processes as the degrees need. Returns the exit status."""
     config = fit_to_processes(config, None)
-    with prepared_run(config) as prepared:
+    with prepared_run(config, round) as prepared:
         if prepared is None:
             return 0
         (job, inputs), run = prepared, RunFolder(config.train.output_dir)
@@ -70,7 +70,7 @@ def train_on_rank(folder: str, inputs: Inputs | None = None, listener: Listener 
     run_job(job, inputs, join_ranks(job.config), listener or starters_listener())
 
 
-def run_job(job: Job, inputs: Inputs | None, mesh: "Mesh", listener: Listener | None) -> None:
+def run_job(job: Job, inputs: Inputs | None, mesh: "Mesh", listener: Listener | None = None) -> None:
     """This rank's part. It has `inputs` already if it prepared the job."""
     run, rank = RunFolder(job.config.train.output_dir), mesh.world.rank
     with giving_pulse(run.path / LOGS, rank) if mesh.world.size > 1 else nullcontext():
@@ -110,7 +110,9 @@ def _shared_job(run: RunFolder, launch_id: str, world: "Axis") -> Job:
     return Job.load(run)
 
 
-def train_as_launched(load: Callable[[], Config], launch: Launch, listener: Listener | None = None) -> NoReturn:
+def train_as_launched(
+    load: Callable[[], Config], launch: Launch, listener: Listener | None, afterwards: Callable[[], None]
+) -> NoReturn:
     """This process is one rank of the launcher's."""
     logs: list[Path] = []
 
@@ -131,6 +133,7 @@ def train_as_launched(load: Callable[[], Config], launch: Launch, listener: List
             logs.append(run.path / LOGS)
             with watching_peers(logs[0], launch, config.train.timeout):
                 run_job(job, inputs, mesh, listener)
+            afterwards()
             return _status(job, run)
 
     run_rank(work, launch.rank, lambda: logs[0] if logs else None, linger=_LAUNCHER_POLL_SECONDS)

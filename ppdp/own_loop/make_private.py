@@ -21,10 +21,11 @@ from ppdp.backend.pieces import deal_pieces
 from ppdp.backend.weights import ShardedWeights
 from ppdp.config.schema import PrivacyConfig
 from ppdp.engine.randomness import shared_key
-from ppdp.errors import ConfigError
+from ppdp.errors import ConfigError, PrivacyError
 from ppdp.own_loop.key_binding import KeyBinding, mask_description, run_description
 from ppdp.own_loop.loader import PoissonLoader
 from ppdp.own_loop.optimizer import LoopOptimizer
+from ppdp.own_loop.reservation import Reservation
 from ppdp.placement import Placement
 from ppdp.privacy.plan import make_plan, steps_for
 
@@ -49,6 +50,8 @@ def make_private(
     key_file: str | os.PathLike[str] | None = None,
     clipping: Literal["flat", "normalize"] = "flat",
     noise_block: int | Literal["auto"] = 1,
+    budget_file: str | os.PathLike[str] | None = None,
+    total_epsilon: float | None = None,
 ) -> tuple[nn.Layer, LoopOptimizer, PoissonLoader]:
     """Gives the model, optimizer and loader for differentially private training in your own loop.
 
@@ -76,6 +79,8 @@ def make_private(
         key_file: At least 32 secret bytes, which make the run repeatable. By default the key is new each time.
         clipping: "normalize" scales each gradient by `max_grad_norm / (norm + 0.01)`, so the bound needs no tuning.
         noise_block: Steps over which the noise is correlated. "auto" chooses 1 unless a block is predicted to help.
+        budget_file: Shared by all runs on the same people. The plan is reserved there, or refused past its cap.
+        total_epsilon: The cap of a new budget file.
     """
     _check_count("batch_size", batch_size)
     _check_count("micro_batch_size", micro_batch_size)
@@ -88,6 +93,8 @@ def make_private(
         max_grad_norm=max_grad_norm,
         clipping=clipping,
         noise_block=noise_block,
+        budget_file=None if budget_file is None else os.fspath(budget_file),
+        total_epsilon=total_epsilon,
     )
     plan = make_plan(
         privacy, _length(dataset), int(batch_size), _steps(steps, epochs, len(dataset), int(batch_size)), _USUAL_TOKENS
@@ -118,6 +125,13 @@ def make_private(
         collate_fn=collate_fn,
         micro_batch_size=int(micro_batch_size),
     )
+    if privacy.budget_file:
+        private.reservation = Reservation(privacy, description, mesh.world)
+        try:
+            private.reservation.reserve(plan)
+        except PrivacyError:
+            private.release()
+            raise
     return model, private, private.loader
 
 
@@ -143,7 +157,8 @@ def _budget(**settings: Any) -> PrivacyConfig:
     try:
         return PrivacyConfig.model_validate(settings)
     except ValidationError as error:
-        first = error.errors()[0]
+        if not (first := error.errors()[0])["loc"]:
+            raise ConfigError(f"{first['msg'].removeprefix('Value error, ')}.") from None
         raise ConfigError(
             f"{first['loc'][0]} is {first['input']!r}. {first['msg'].replace('Value error, it', 'It')}."
         ) from None

@@ -22,6 +22,7 @@ from ppdp.own_loop.key_binding import KeyBinding
 from ppdp.own_loop.loader import PoissonLoader, stamp, stamp_of, used_twice
 from ppdp.own_loop.mixing import MixingCheck
 from ppdp.own_loop.nests import tensors_in
+from ppdp.own_loop.reservation import Reservation
 from ppdp.own_loop.watching import Entry, Watcher
 from ppdp.privacy.plan import PrivacyPlan
 
@@ -30,6 +31,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
     """Call `backward` once for each micro-batch of a batch from `loader`, and then `step`."""
 
     sharded: OwnShardedOptimizer
+    reservation: Reservation | None = None
 
     def __init__(
         self,
@@ -126,6 +128,8 @@ class LoopOptimizer(PrivateShardingOptimizer):
                 "to optimizer.backward and step after every batch; to leave a row out, multiply its loss by 0."
             )
         self._check_model_unchanged()
+        if self.reservation:
+            self.reservation.charge(self.plan, self.steps_taken + 1)
         gradients = self.noised_gradients()
         for limit, pieces in self.sharded.global_clips:
             self._clip_globally({piece: gradients[piece] for piece in pieces if piece in gradients}, limit)
@@ -155,6 +159,7 @@ class LoopOptimizer(PrivateShardingOptimizer):
             "steps_taken": self.steps_taken,
             "epsilon": self.epsilon,
             **self._binding.state(self.steps_taken, self.plan.steps),
+            **({"launch": self.reservation.launch} if self.reservation else {}),
         }
         return {**self.sharded.named_state(), "privacy": {**dataclasses.asdict(self.plan), **spent}}
 
@@ -184,6 +189,9 @@ class LoopOptimizer(PrivateShardingOptimizer):
         self.sharded.load_named_state(state)
         self._binding.resume(saved)
         self.steps_taken, restarts = saved["steps_taken"], max(saved.get("restarted_blocks", 0), plan.restarted_blocks)
+        if self.reservation:
+            saved_plan = dataclasses.replace(plan, restarted_blocks=restarts)
+            self.reservation.resume(saved_plan, self.steps_taken, saved.get("launch"))
         self.plan = plan.resumed(self.steps_taken, restarts, self._binding.keeps_streams)
         if self.plan.restarted_blocks > restarts:
             warnings.warn(

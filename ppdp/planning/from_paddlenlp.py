@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from ppdp.config.loading import REPLACES
 from ppdp.data.readers.paths import find_corpora
 from ppdp.errors import ConfigError
 from ppdp.files import first_problem, read_json
+from ppdp.models import presets
 from ppdp.models.architecture import SIZE_LIMITS
 from ppdp.models.kept import find_model
 from ppdp.planning.summary import describe_layout
@@ -149,6 +151,12 @@ def _model(arguments: _Arguments, given: dict[str, Any]) -> dict[str, Any]:
     if folder:
         kept = find_model(folder, None, weights=False)
         preset, sizes = f"{kept.family.name}-tiny", {size: getattr(kept.architecture, size) for size in SIZE_LIMITS}
+        theirs, ours = asdict(kept.architecture), asdict(presets.preset(preset, sizes, None)[1])
+        if other := [key for key in theirs if theirs[key] != ours[key] and not re.search("_ids?$|dropout", key)]:
+            raise ConfigError(
+                f"ppdp starts from random weights only with its presets' options, and {folder} has another {other[0]}. "
+                "Save a new model of that config with PaddleNLP, and set continue_training."
+            )
     else:
         names = "hidden_size", "num_layers", "num_heads", "vocab_size", "max_positions"
         preset, sizes = "gpt-tiny", dict(zip(names, (*_GPT_SIZES[name], 1024), strict=True))

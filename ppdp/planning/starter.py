@@ -39,6 +39,8 @@ _CORE_FLOPS, _GPU_FLOPS = 1e11, 2e13
 _SECONDS = 50 * 60
 _USUAL_TOKENS = 64
 _MOST_PASSES = 10
+_FEWEST_FOR_A_HOLDOUT = 10_000
+_METRICS_SHARE = 0.02
 
 
 def choose_settings(draft: Draft, name: str) -> tuple[Inputs, PrivacyPlan, list[str]]:
@@ -62,10 +64,13 @@ def choose_settings(draft: Draft, name: str) -> tuple[Inputs, PrivacyPlan, list[
     counts, units = found.counts, sum(found.counts)
     if draft.config.privacy.enabled:
         draft.choose("privacy.delta", 10.0 ** -max(math.ceil(math.log10(2 * units)), 5), "below 1 / units")
+    if draft.config.privacy.enabled and not draft.config.data.validation and units >= _FEWEST_FOR_A_HOLDOUT:
+        _choose_holdout(draft, spec, units, bool(trains_a_head))
     if trains_a_head:
         plan, at_once = _choose_for_a_head(draft, spec, counts), {"train.micro_batch_size": 64}
     else:
         plan, at_once = _choose_for_a_network(draft, spec, counts), {}
+    plan = _choose_what_is_watched(draft, spec, counts, plan)
     draft.choose("optimizer.schedule", "linear")
     if not any(draft.given(f"parallel.{axis}_degree") for axis in ("dp", "sharding", "mp", "pp")):
         for key, value in layout_for_host(draft.trying(at_once), spec).items():
@@ -99,6 +104,28 @@ def _choose_what_trains(draft: Draft) -> Inputs:
     return load_inputs(draft.config, weights=False)
 
 
+def _choose_holdout(draft: Draft, spec: ModelSpec, units: int, trains_a_head: bool) -> None:
+    """Where its evaluations would have a use, and take little of the time."""
+    privacy, train = draft.config.privacy, draft.config.train
+    seen = _affordable_units(draft, spec)
+    if train.max_steps and draft.given("train.batch_size"):
+        seen = train.max_steps * train.batch_size
+    fraction = float(f"{min(0.05, (1000 if trains_a_head else 500) / units):.1g}")
+    fits = not draft.given("train.batch_size") or train.batch_size * 2 <= units
+    if fits and (privacy.target_epsilon or 1) >= 1 and (trains_a_head or seen >= _FEWEST_FOR_A_HOLDOUT):
+        draft.choose("data.holdout", fraction, "of the private units, evaluated at no extra epsilon")
+
+
+def _choose_what_is_watched(draft: Draft, spec: ModelSpec, counts: list[int], plan: PrivacyPlan) -> PrivacyPlan:
+    """Metrics, where a logged line's noise would be a small part of their range."""
+    noise = plan.noise_multiplier * math.sqrt(3 / _METRICS_SHARE / draft.config.train.log_steps) / plan.batch_size
+    if plan.enabled and noise < 0.05:
+        draft.choose("privacy.metrics_share", _METRICS_SHARE, "buys a training curve, for 1% more noise")
+    if plan.holdout:
+        draft.choose("train.eval_steps", -(-plan.steps // 4), "fewer evaluations each get less noise")
+    return plan_privacy(draft.config, spec, counts)
+
+
 def _are_words(labels: Sequence[str]) -> bool:
     """Whether most say something, unlike `3` or `LABEL_3`."""
     words = {"".join(filter(str.isalpha, label)) for label in labels}
@@ -108,7 +135,9 @@ def _are_words(labels: Sequence[str]) -> bool:
 def _largest_batch(draft: Draft, counts: list[int]) -> int:
     """A unit joins a noise block at most once."""
     block = draft.config.privacy.noise_block
-    units = int(fewest_units(sum(counts), tuple(map(Corpus, counts, draft.config.data.shares))))
+    units = int(
+        fewest_units(sum(counts), tuple(map(Corpus, counts, draft.config.data.shares)), draft.config.data.holdout or 0)
+    )
     return max(units // block, 1) if isinstance(block, int) else units
 
 

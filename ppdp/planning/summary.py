@@ -26,7 +26,7 @@ def describe_run(config: Config, spec: ModelSpec, plan: PrivacyPlan, statement: 
     privacy = "off"
     if plan.enabled:
         privacy = (
-            f"{statement.summary()}; "
+            f"{statement.headline()}; "
             f"noise multiplier {plan.noise_multiplier:.4g}, clipping bound {plan.max_grad_norm:g}"
         )
         privacy += f", noise correlated over {plan.noise_block} steps" if plan.noise_block > 1 else ""
@@ -42,9 +42,14 @@ def describe_run(config: Config, spec: ModelSpec, plan: PrivacyPlan, statement: 
         f"epsilon {round_up(one.epsilon)}"
         for paths, one in zip(config.data.corpora, statement.corpora, strict=False)
     ]
+    if holdout := statement.holdout:
+        lines.append(
+            f"Holdout  {100 * holdout.fraction:g}% of the {plan.unit}s, in {holdout.evaluations:,} evaluations "
+            f"with noise multiplier {holdout.noise_multiplier:.4g}"
+        )
     return lines + [
-        f"Earlier  the starting model was already trained with {spent.summary()}; "
-        "for data in both runs, the budgets add"
+        f"Earlier  the starting model was already trained with {spent.summary()}"
+        + ("" if statement.total_epsilon and spent.guaranteed and spent.unit == plan.unit else ", which is in no total")
         for spent in statement.earlier
     ]
 

@@ -8,7 +8,8 @@ import contextlib
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ppdp.errors import ConfigError
@@ -90,7 +91,9 @@ def _safely(by_pld: Callable[[float], float], sample_rate: float, noise: float, 
     return epsilon
 
 
-def _grid(sample_rate: float, noise_multiplier: float, steps: int, most_points: int = 200_000) -> float:
+def _grid(
+    sample_rate: float, noise_multiplier: float, steps: int, most_points: int = 200_000, wanted: float = 4e-3
+) -> float:
     """The spacing of privacy losses. Any spacing rounds epsilon up; a fortieth of one step's spread adds about 0.01%.
 
     It is coarser still where epsilon is in the hundreds, and a fine one would need gigabytes.
@@ -100,11 +103,11 @@ def _grid(sample_rate: float, noise_multiplier: float, steps: int, most_points: 
     span = max(largest_loss, 20 * math.sqrt(steps * variance))
     if noise_multiplier < _NEXT_TO_NO_NOISE:
         most_points = min(most_points, 10_000)
-    spacing = max(min(math.sqrt(variance) / 40, 4e-3), span / most_points)
+    spacing = max(min(math.sqrt(variance) / 40, wanted), span / most_points)
     return _FINEST_GRID * 2 ** max(0, math.floor(math.log2(spacing / _FINEST_GRID)))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=16)
 def _one_step(sample_rate: float, noise_multiplier: float, grid: float) -> Any:
     from dp_accounting.pld import privacy_loss_distribution
 
@@ -202,3 +205,71 @@ def _rough_noise(sample_rate: float, steps: int, target_epsilon: float, delta: f
         epsilon = _by_renyi(sample_rate, middle, steps, delta, _FEW_ORDERS)
         low, high = (middle, high) if epsilon > target_epsilon else (low, middle)
     return high
+
+
+def gaussian_epsilon(noise_multiplier: float, count: int, delta: float) -> float:
+    """Exactly, for `count` releases with no sampling (Balle and Wang 2018)."""
+    from dp_accounting import get_epsilon_gaussian
+
+    if count and noise_multiplier >= MIN_NOISE_MULTIPLIER:
+        return float(get_epsilon_gaussian(noise_multiplier / math.sqrt(count), delta)) + 1e-11  # its search's tolerance
+    return math.inf if count else 0.0
+
+
+def gaussian_noise(count: int, epsilon: float, delta: float) -> float:
+    """The multiplier with which `count` such releases spend a little less than `epsilon`."""
+    from dp_accounting import get_sigma_gaussian
+
+    if epsilon == math.inf:
+        return 0.0
+    least = get_sigma_gaussian(max(epsilon, 1e-6), delta) * math.sqrt(count)
+    return max(float(f"{least * 1.0002:.6g}"), MIN_NOISE_MULTIPLIER)
+
+
+Terms = tuple[float, float, int]
+"""Of `sampled_gaussians`."""
+
+
+def _merged(events: Iterable[Terms]) -> list[Terms]:
+    counts: Counter[tuple[float, float]] = Counter()
+    for sample_rate, noise_multiplier, count in events:
+        counts[sample_rate, noise_multiplier] += count
+    return sorted((*kind, count) for kind, count in counts.items() if count)
+
+
+def composed_epsilon(events: Iterable[Terms], delta: float) -> float:
+    """An upper bound for all of them together. Their terms must not have been chosen from each other's results."""
+    events = _merged(events)
+    if not events or min(noise for _, noise, _ in events) < MIN_NOISE_MULTIPLIER:
+        return math.inf if events else 0.0
+    exact = math.inf
+    if all(rate == 1 for rate, _, _ in events):
+        exact = gaussian_epsilon(sum(count / noise**2 for _, noise, count in events) ** -0.5, 1, delta)
+    if len(events) == 1:
+        return min(exact, compute_epsilon(*events[0], delta))
+    steps = sum(count for *_, count in events)
+    left = delta - steps * ROUNDING_A_STEP
+    epsilon = float(_joint(tuple(events)).get_epsilon_for_delta(left)) if left > delta / 2 else math.inf
+    if rounding_matters(steps, delta) or epsilon == math.inf:
+        from dp_accounting.rdp import compute_epsilon as convert
+
+        each = [(_renyi_step(rate, noise, None), count) for rate, noise, count in events]
+        epsilon = min(epsilon, float(convert(each[0][0].orders, sum(n * one.rdp for one, n in each), delta)[0]))
+    return min(exact, epsilon)
+
+
+def composed_deltas(events: Iterable[Terms], epsilons: Sequence[float]) -> list[float]:
+    """For each epsilon, a delta at which all of them together keep to it."""
+    events = _merged(events)
+    if not events or min(noise for _, noise, _ in events) < MIN_NOISE_MULTIPLIER:
+        return [float(bool(events))] * len(epsilons)
+    margin = ROUNDING_A_STEP * sum(count for *_, count in events)
+    return [float(delta) + margin for delta in _joint(tuple(events)).get_delta_for_epsilon(epsilons)]
+
+
+@functools.lru_cache(maxsize=4)
+def _joint(events: tuple[Terms, ...]) -> Any:
+    finest = min(_grid(*one) for one in events)
+    grid = max(_grid(*one, wanted=finest) for one in events)
+    each = (_composed(_one_step(rate, noise, grid), count) for rate, noise, count in events)
+    return functools.reduce(lambda first, second: first.compose(second), each)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from ppdp.placement import Box, Placement
-from ppdp.privacy.accounting import sampled_gaussians
+from ppdp.privacy.accounting import Terms, sampled_gaussians
 from ppdp.privacy.decoder import block_decoder
 from ppdp.privacy.gaussian import gaussian
 from ppdp.privacy.keys import Key, Stream
@@ -55,7 +55,11 @@ class Mechanism(ABC):
         return functools.reduce(operator.iadd, terms)
 
     @abstractmethod
-    def event(self, steps: int) -> "DpEvent": ...
+    def terms(self, steps: int) -> Terms:
+        """The sample rate, noise multiplier and number of the Gaussian events that so many steps are."""
+
+    def event(self, steps: int) -> "DpEvent":
+        return sampled_gaussians(*self.terms(steps))
 
     def _poisson(self, key: Key, units: int, steps: int) -> np.ndarray:
         """Each unit joins independently, at `steps` times its corpus's rate."""
@@ -81,8 +85,8 @@ class PoissonGaussian(Mechanism):
     def draws(self, key: Key, step: int, name: str) -> Draws:
         return [(key.derive("noise", step, name), self.plan.noise_deviation)]
 
-    def event(self, steps: int) -> "DpEvent":
-        return sampled_gaussians(self.plan.sample_rate, self.plan.noise_multiplier, steps)
+    def terms(self, steps: int) -> Terms:
+        return self.plan.sample_rate, self.plan.noise_multiplier, steps
 
 
 class BlockGaussian(Mechanism):
@@ -113,9 +117,9 @@ class BlockGaussian(Mechanism):
         weights = block_decoder(size, self.plan.steps)[place, place::-1] * self.plan.noise_deviation
         return [(key.derive("block noise", size, step - back, name), weight) for back, weight in enumerate(weights)]
 
-    def event(self, steps: int) -> "DpEvent":
+    def terms(self, steps: int) -> Terms:
         blocks = -(-steps // self.plan.noise_block) + self.plan.restarted_blocks
-        return sampled_gaussians(self.plan.rate_over(self.plan.noise_block), self.plan.noise_multiplier, blocks)
+        return self.plan.rate_over(self.plan.noise_block), self.plan.noise_multiplier, blocks
 
 
 MECHANISMS: tuple[type[Mechanism], ...] = (BlockGaussian, PoissonGaussian)

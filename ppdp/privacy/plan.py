@@ -8,7 +8,14 @@ import numpy as np
 
 from ppdp.config.schema import MAX_STEPS, PrivacyConfig
 from ppdp.errors import ConfigError
-from ppdp.privacy.accounting import calibrate_noise, compute_epsilon, rounding_matters, running_epsilon, terms_of
+from ppdp.privacy.accounting import (
+    calibrate_noise,
+    compute_epsilon,
+    gaussian_noise,
+    rounding_matters,
+    running_epsilon,
+    terms_of,
+)
 from ppdp.privacy.decoder import block_decoder, running_noise
 from ppdp.privacy.mechanisms import MECHANISMS, Mechanism
 
@@ -34,6 +41,16 @@ class Corpus:
 
 
 @dataclass(frozen=True)
+class Holdout:
+    """Units that never train, and are evaluated with noise. No unit is on both sides, so the larger epsilon holds."""
+
+    fraction: float
+    evaluations: int = 0
+    noise_multiplier: float = 0.0
+    """Of one evaluation, all its sums together."""
+
+
+@dataclass(frozen=True)
 class PrivacyPlan:
     """All that a run's guarantee depends on. It holds if no more than `steps` steps are taken, all under this plan."""
 
@@ -54,6 +71,10 @@ class PrivacyPlan:
     """How often another key took over inside a block. Each time is one more block."""
     corpora: tuple[Corpus, ...] = ()
     """In the order of the units. With none, all units have one rate."""
+    metrics_share: float = 0.0
+    """Of each step's Gaussian event, what its metrics get. The gradient has the rest."""
+    holdout: Holdout | None = None
+    """`units` counts it too. The two sides' own sizes are not public."""
 
     @property
     def sample_rate(self) -> float:
@@ -62,7 +83,21 @@ class PrivacyPlan:
 
     def rate_over(self, steps: int) -> float:
         """For one draw that fills so many batches."""
-        return min(steps * self.batch_size / fewest_units(self.units, self.corpora), 1.0)
+        return min(steps * self.batch_size / self.room, 1.0)
+
+    @property
+    def room(self) -> float:
+        """The batch size at which some corpus's training side would be taken whole."""
+        return fewest_units(self.units, self.corpora, self.holdout.fraction if self.holdout else 0)
+
+    @property
+    def gradient_multiplier(self) -> float:
+        return self.noise_multiplier / math.sqrt(1 - self.metrics_share)
+
+    @property
+    def metrics_multiplier(self) -> float:
+        """With the gradient's, 1 / multiplier^2 adds up to that of `noise_multiplier`: together they are one event."""
+        return self.noise_multiplier / math.sqrt(self.metrics_share)
 
     def by_corpus(self) -> list["PrivacyPlan"]:
         """Each as it is for that corpus's units."""
@@ -71,7 +106,7 @@ class PrivacyPlan:
     @property
     def noise_deviation(self) -> float:
         """Of each stream's noise on one element of the clipped sum."""
-        return self.noise_multiplier * self.max_grad_norm
+        return self.gradient_multiplier * self.max_grad_norm
 
     @property
     def mechanism(self) -> Mechanism:
@@ -81,12 +116,14 @@ class PrivacyPlan:
     @property
     def relative_noise(self) -> float:
         """The typical deviation of one element's noise, summed over the steps so far, over the clipping bound."""
-        return self.noise_multiplier * running_noise(self.noise_block, self.steps)
+        return self.gradient_multiplier * running_noise(self.noise_block, self.steps)
 
     @property
     def relative_step_noise(self) -> float:
         """The typical deviation of one step's own noise, over the clipping bound. Adam divides by it."""
-        return self.noise_multiplier * math.sqrt(np.square(block_decoder(self.noise_block, self.steps)).sum(1).mean())
+        return self.gradient_multiplier * math.sqrt(
+            np.square(block_decoder(self.noise_block, self.steps)).sum(1).mean()
+        )
 
     def resumed(self, step: int, restarted_blocks: int, same_streams: bool) -> "PrivacyPlan":
         """For going on after `step`, from a state whose history had so many restarts."""
@@ -127,9 +164,9 @@ class PrivacyPlan:
         return found
 
 
-def fewest_units(units: int, corpora: tuple[Corpus, ...]) -> float:
+def fewest_units(units: int, corpora: tuple[Corpus, ...], held_out: float = 0) -> float:
     """The batch size at which some corpus would be taken whole."""
-    return min((corpus.units / corpus.share for corpus in corpora), default=units)
+    return min((corpus.units / corpus.share for corpus in corpora), default=units) * (1 - held_out)
 
 
 def make_plan(
@@ -139,12 +176,13 @@ def make_plan(
     steps: int,
     work: float = math.inf,
     corpora: tuple[Corpus, ...] = (),
+    held_out: float | None = None,
 ) -> PrivacyPlan:
     """The plan for `units` units (a public figure), with the noise calibrated where the budget is an epsilon.
 
     `work` is a unit's tokens times the model's weights, over the trained weights: the cost beside drawing noise.
     """
-    room = fewest_units(units, corpora)
+    room = fewest_units(units, corpora, held_out or 0)
     if corpora and batch_size > room:
         number, corpus = min(enumerate(corpora, 1), key=lambda one: one[1].units / one[1].share)
         raise ConfigError(
@@ -156,6 +194,8 @@ def make_plan(
             f"batch_size {batch_size} is larger than the data, which has {units} units ({privacy.unit}s). "
             f"Set batch_size to {units} or less."
         )
+    if batch_size > room:
+        raise ConfigError(f"data.holdout leaves about {int(room)} units to train on. Set batch_size to that or less.")
     if steps > MAX_STEPS:
         raise ConfigError(f"The run would take over {MAX_STEPS:,} steps, which is the limit. Plan fewer, larger steps.")
     noise = (privacy.noise_multiplier or 0.0) if privacy.enabled else 0.0
@@ -170,6 +210,8 @@ def make_plan(
         privacy.enabled,
         privacy.clipping,
         corpora=corpora,
+        metrics_share=privacy.metrics_share,
+        holdout=Holdout(held_out) if held_out else None,
     )
     if privacy.enabled and privacy.noise_block != "auto":
         if privacy.noise_block * batch_size > room:
@@ -186,25 +228,34 @@ def make_plan(
             f"target_epsilon is {privacy.target_epsilon:g}, above the limit of {MAX_EPSILON:,.0f}, and would "
             "protect nothing. Lower it (8 is common), or set noise_multiplier to 0 to clip without noise."
         )
-    plan = _calibrated(plan, privacy.target_epsilon)
+    plan = calibrated(plan, privacy.target_epsilon)
     return _with_best_block(plan, privacy.target_epsilon, work) if privacy.noise_block == "auto" else plan
 
 
-def _calibrated(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
+def calibrated(plan: PrivacyPlan, epsilon: float) -> PrivacyPlan:
     sample_rate, _, count = terms_of(plan.mechanism.event(plan.steps))
     return replace(plan, noise_multiplier=calibrate_noise(sample_rate, count, epsilon, plan.delta))
+
+
+def with_evaluations(plan: PrivacyPlan, count: int, noise_multiplier: float | None = None) -> PrivacyPlan:
+    """Unless it is given, the holdout's noise is the least that costs no more than the training side's steps."""
+    if plan.holdout is None:
+        return plan
+    if noise_multiplier is None:
+        noise_multiplier = gaussian_noise(count, plan.epsilon_after(plan.steps), plan.delta)
+    return replace(plan, holdout=Holdout(plan.holdout.fraction, count, noise_multiplier))
 
 
 def _with_best_block(plan: PrivacyPlan, epsilon: float, work: float) -> PrivacyPlan:
     """Tries ever larger blocks while they help. A step draws half a block's streams, in at most a tenth of its time."""
     largest = min(
-        fewest_units(plan.units, plan.corpora) // plan.batch_size,
+        plan.room // plan.batch_size,
         plan.steps,
         0.2 * plan.batch_size * work / _PRODUCTS_A_DRAW,
     )
     best, least = plan, math.inf
     for size in (size for size in _AUTO_BLOCKS if size <= largest):
-        candidate = _calibrated(replace(plan, noise_block=size), epsilon)
+        candidate = calibrated(replace(plan, noise_block=size), epsilon)
         if candidate.relative_noise > least:
             break
         least = candidate.relative_noise

@@ -104,6 +104,16 @@ class Recipe(ABC):
         """[units] losses from the [rows, K] cross-entropies: the mean over records of the mean over targets."""
         return (nll * like(nll, target_weights(batch))).reshape([len(batch.units), -1]).sum(axis=-1)
 
+    def metric_bounds(self, vocab_size: int) -> dict[str, float]:
+        """The metrics that can be released with noise, each with the public value at which a unit's is capped."""
+        return {"loss": 1.25 * self.chance_loss(vocab_size)}
+
+    def unit_metrics(
+        self, nll: "Tensor", predicted: "Tensor | None", batch: MicroBatch, reference: "Tensor | None"
+    ) -> dict[str, "Tensor"]:
+        """[units] values of those, each from its unit alone. Training has no `predicted`."""
+        return {"loss": self.unit_losses(nll, batch, reference)}
+
     def statistics(
         self, nll: np.ndarray, predicted: np.ndarray | None, batch: MicroBatch, reference: np.ndarray | None = None
     ) -> dict[str, float]:

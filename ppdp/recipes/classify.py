@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,10 @@ from ppdp.data.readers.text_files import TextFile
 from ppdp.data.store import Row
 from ppdp.data.tokenizing.tokenizer import Tokenizer
 from ppdp.errors import ConfigError
-from ppdp.recipes.base import Encoded, Recipe, mean, notes_on_text, target_weights, was_cut
+from ppdp.recipes.base import Encoded, Recipe, like, mean, notes_on_text, target_weights, was_cut
+
+if TYPE_CHECKING:
+    from paddle import Tensor
 
 MAX_LABELS = 1_000_000
 _COUNTS = ("predicted", "true", "right")
@@ -49,6 +52,17 @@ class Classify(Recipe, name="classify"):
             raise RecordError("The label is not in data.labels. List it there as the file writes it, or correct it.")
         row, notes = text_row(values, self.config.data, tokenizer)
         return (replace(row, label=label),), notes
+
+    def metric_bounds(self, vocab_size: int) -> dict[str, float]:
+        return {"loss": 2 * self.chance_loss(vocab_size), "accuracy": 1.0}
+
+    def unit_metrics(
+        self, nll: "Tensor", predicted: "Tensor | None", batch: MicroBatch, reference: "Tensor | None"
+    ) -> dict[str, "Tensor"]:
+        found = super().unit_metrics(nll, predicted, batch, reference)
+        if predicted is not None:  # averaged over a unit's records, as losses are
+            found["accuracy"] = self.unit_losses(like(nll, predicted == like(predicted, batch.targets)), batch)
+        return found
 
     def statistics(
         self, nll: np.ndarray, predicted: np.ndarray | None, batch: MicroBatch, reference: np.ndarray | None = None

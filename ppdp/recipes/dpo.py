@@ -77,12 +77,24 @@ class Dpo(Recipe, name="dpo"):
     def unit_losses(self, nll: "Tensor", batch: MicroBatch, reference: "Tensor | None" = None) -> "Tensor":
         import paddle
 
+        losses = paddle.nn.functional.log_sigmoid(self._margins(nll, batch, reference))
+        return (losses * like(nll, -_pair_weights(batch))).sum(axis=-1)
+
+    def metric_bounds(self, vocab_size: int) -> dict[str, float]:
+        return {"loss": 4 * math.log(2), "accuracy": 1.0}
+
+    def unit_metrics(
+        self, nll: "Tensor", predicted: "Tensor | None", batch: MicroBatch, reference: "Tensor | None"
+    ) -> dict[str, "Tensor"]:
+        right = like(nll, self._margins(nll, batch, reference) > 0) * like(nll, _pair_weights(batch))
+        return {"loss": self.unit_losses(nll, batch, reference), "accuracy": right.sum(axis=-1)}
+
+    def _margins(self, nll: "Tensor", batch: MicroBatch, reference: "Tensor | None") -> "Tensor":
+        """[units, records]. Subtracting token by token keeps the digits that two long sums would lose."""
         assert reference is not None, "dpo needs the starting model's cross-entropies"
-        # Subtracting token by token keeps the digits that two long sums would lose.
         signs = np.tile([[1.0], [-1.0]], (len(batch.target_mask) // 2, 1))
         terms = (like(nll, reference) - nll) * like(nll, self.config.dpo.beta * signs * batch.target_mask)
-        margins = terms.reshape([*batch.record_weights.shape, -1]).sum(axis=-1)
-        return (paddle.nn.functional.log_sigmoid(margins) * like(nll, -_pair_weights(batch))).sum(axis=-1)
+        return terms.reshape([*batch.record_weights.shape, -1]).sum(axis=-1)
 
     def statistics(
         self, nll: np.ndarray, predicted: np.ndarray | None, batch: MicroBatch, reference: np.ndarray | None = None

@@ -2,6 +2,7 @@
 
 import itertools
 import sqlite3
+from array import array
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from tqdm import tqdm
 
 from ppdp.backend import cpu
 from ppdp.data.fields import RawRecord, as_name, characters, located
-from ppdp.data.grouping import RecordIndex, record_index
+from ppdp.data.grouping import RecordIndex, lot_of, record_index
 from ppdp.data.limits import MAX_RECORD_CHARACTERS, RecordError
 from ppdp.data.overlap import Overlap
 from ppdp.data.readers.paths import TOKENIZED, Source, held_out_warnings
@@ -44,6 +45,8 @@ class UnitReader:
     warnings: list[str] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
     """Of each corpus's units. A user belongs to the first that has them."""
+    lots: "array[int]" = field(default_factory=lambda: array("I"))
+    """Each training unit's, from its user's name, its fields, or a window's tokens."""
 
     def to_store(self, folder: Path, *, in_place: bool = False) -> TokenStore:
         """`in_place` lets the tokens of a tokenized corpus stay where they are."""
@@ -55,7 +58,9 @@ class UnitReader:
                 kept = _even_spread(sum(1 for _ in replace(self, overlap=None, warnings=[], counts=[]).units()), limit)
             with record_index(folder) as index:
                 units, corpora = self._units(index, kept), [] if self.validation else self.counts
-                return write_store(folder, units, self.warnings, corpora, vocab_size=self.vocab_size, in_place=in_place)
+                return write_store(
+                    folder, units, self.warnings, corpora, vocab_size=self.vocab_size, in_place=in_place, lots=self.lots
+                )
 
     def units(self) -> Iterator[Iterable[Record]]:
         """What the store would hold, with nothing stored."""
@@ -79,6 +84,11 @@ class UnitReader:
                 notes.update(own_notes | ({_EARLIER} if user and user <= sum(self.counts) else set()))
                 if recipe.config.privacy.enabled and not validation:
                     index.note(raw.values, user)
+                if user is None and not validation:
+                    whole = recipe.config.privacy.unit == "record"
+                    self.lots.extend(lot_of(_fields_of(raw) if whole else unit[0].tokens.tolist()) for unit in units)
+                elif user and user > len(self.lots):
+                    self.lots.append(lot_of(name))
                 if user is None:
                     yield from ([unit] for unit in units)
                 else:
@@ -181,6 +191,11 @@ def _named(sources: Sequence[Source]) -> str:
 def _even_spread(total: int, count: int) -> set[int] | None:
     """The middles of `count` equal parts, so that a sorted file is fairly sampled. None stands for all."""
     return {(2 * part + 1) * total // (2 * count) for part in range(count)} if count < total else None
+
+
+def _fields_of(raw: RawRecord) -> dict[str, Any]:
+    """A number counts as its digits, as it does in a table."""
+    return {role: str(value) if isinstance(value, int) else value for role, value in raw.values.items()}
 
 
 def _name_if_any(value: Any) -> str | None:

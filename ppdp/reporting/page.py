@@ -1,23 +1,33 @@
 """Fills the template from a run's shareable files. Nothing here opens private/."""
 
+import datetime
 import math
 import os
 from pathlib import Path
 from typing import TypeVar
 
 import jinja2
+import numpy as np
 
 from ppdp.audit.result import Audit
-from ppdp.config import load_config
+from ppdp.checkpoint.load import find_checkpoint
+from ppdp.config import Config, load_config
 from ppdp.errors import CheckpointError
 from ppdp.files import load_model, write_atomically
+from ppdp.privacy.budget_file import read_budget
+from ppdp.privacy.spending import hit_rates
 from ppdp.recipes import recipe_kind
 from ppdp.reporting import charts
+from ppdp.run.best import standing_checkpoint
 from ppdp.run.folder import RunFolder
 from ppdp.run.metrics import read_metrics
 from ppdp.run.statement import PrivacyStatement, round_up
+from ppdp.run.totals import Total
+from ppdp.tuning.record import TUNE_FILE, Search
 from ppdp.verification.result import Verification
+from ppdp.version import __version__
 
+FALSE_ALARMS = np.unique([0.01, *np.geomspace(1e-3, 1, 59)])
 WEAK_EPSILON = 10
 """Past this, the bound on how much likelier a conclusion gets is over 22,000 times."""
 
@@ -47,7 +57,7 @@ def _concerns(spent: PrivacyStatement, verification: Verification | None, audit:
         concerns.append("The audit found more leakage than its claimed ε allows. Do not rely on the guarantee.")
     if any(not earlier.guaranteed for earlier in spent.ancestors()):
         concerns.append("Training started from a model with no guarantee. The data behind that model is unprotected.")
-    if spent.guaranteed and (spent.epsilon or 0) > WEAK_EPSILON:
+    if spent.guaranteed and (spent.total_epsilon or spent.epsilon or 0) > WEAK_EPSILON:
         concerns.append(f"ε is above {WEAK_EPSILON}, so the formal guarantee is weak.")
     if spent.guaranteed and (spent.delta or 0) * (spent.units or 0) >= 1:
         concerns.append("δ is not below 1 / units, so the guarantee would allow a few units to be published outright.")
@@ -68,7 +78,38 @@ def _figure(value: float | None) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
-def render_report(path: str | Path, verify_file: str | Path | None = None, audit_file: str | Path | None = None) -> str:
+def _everything(spent: PrivacyStatement, config: Config, run: Path) -> tuple[Total, Total | None]:
+    """The runs behind these weights, and all those of the budget file, if it is at hand."""
+    spends, shared = spent.spends_in_total(run.resolve().name), None
+    if config.privacy.budget_file and (path := Path(config.privacy.budget_file).expanduser()).exists():
+        shared = Total.of((budget := read_budget(path)).spends, budget.delta)
+    return Total.of(spends, spent.delta), shared
+
+
+def _search(run: Path) -> Search | None:
+    try:
+        return load_model(run / TUNE_FILE, Search)
+    except ValueError:  # a trial's own folder has none
+        return None
+
+
+def _weights_digest(run: Path) -> tuple[int, str] | None:
+    if find_checkpoint(run) is None:
+        return None
+    try:
+        checkpoint = standing_checkpoint(run, verify=False)
+    except CheckpointError:
+        return None
+    return checkpoint.state.step, checkpoint.fingerprint
+
+
+def render_report(
+    path: str | Path,
+    verify_file: str | Path | None = None,
+    audit_file: str | Path | None = None,
+    title: str | None = None,
+    description: str | None = None,
+) -> str:
     run = RunFolder(path)
     spent = PrivacyStatement.read(run.path)
     if spent is None or not (run.path / "config.yaml").is_file():
@@ -76,6 +117,20 @@ def render_report(path: str | Path, verify_file: str | Path | None = None, audit
         raise CheckpointError(
             f"There is no {missing} in {run.path}. Give the train.output_dir of a run that has begun."
         )
+    config, total, shared, attack = load_config(run.path / "config.yaml"), None, None, None
+    if spent.guaranteed and spent.delta and 0 < spent.delta < 1:
+        (total, shared), whole = _everything(spent, config, run.path), spent.spends_in_total("")
+        headline = max(spent.total_epsilon or 0, total.epsilon) if len(whole) > len(spent.spends("")) else spent.epsilon
+        # Without its launches, a statement's epsilon is all that is known for certain.
+        rates = hit_rates(
+            whole if spent.launches else [], max(headline or 0, spent.epsilon_of_all_steps), spent.delta, FALSE_ALARMS
+        )
+        attack = {
+            "epsilon": headline,
+            "hit_rate": rates[FALSE_ALARMS == 0.01][0],
+            "svg": charts.attack_chart(FALSE_ALARMS, rates),
+        }
+    search = _search(run.path) if spent.search else None
     verification = _evidence(verify_file, run.path, Verification, "verify")
     audit = _evidence(audit_file, run.path, Audit, "audit")
     rows = read_metrics(run.path / "metrics.jsonl")
@@ -92,11 +147,21 @@ def render_report(path: str | Path, verify_file: str | Path | None = None, audit
         "bound": lambda value: round_up(value).replace("inf", "∞"),
         "factor": _factor,
         "figure": _figure,
+        "percent_up": lambda share: f"{math.ceil(1000 * share) / 10:g}%",
         "percent": lambda share: f"{100 * share:.3g}%",
     }
     return environment.get_template("report.html.jinja").render(
-        name=run.path.resolve().name,
-        config=(config := load_config(run.path / "config.yaml")),
+        name=title or run.path.resolve().name,
+        description=description,
+        date=datetime.date.today().isoformat(),
+        version=__version__,
+        weights=_weights_digest(run.path),
+        total=total,
+        shared=shared,
+        attack=attack,
+        search=search,
+        search_chart=search and charts.search_chart(search),
+        config=config,
         recipe=recipe_kind(config),
         spent=spent,
         concerns=_concerns(spent, verification, audit),
@@ -106,7 +171,16 @@ def render_report(path: str | Path, verify_file: str | Path | None = None, audit
     )
 
 
-def write_report(run: str | Path, verify_file: str | Path | None = None, audit_file: str | Path | None = None) -> Path:
-    target = Path(run).expanduser() / "report.html"
-    write_atomically(target, render_report(run, verify_file, audit_file).encode(errors="replace"))
+def write_report(
+    run: str | Path,
+    verify_file: str | Path | None = None,
+    audit_file: str | Path | None = None,
+    title: str | None = None,
+    description: str | None = None,
+) -> Path:
+    target, page = (
+        Path(run).expanduser() / "report.html",
+        render_report(run, verify_file, audit_file, title, description),
+    )
+    write_atomically(target, page.encode(errors="replace"))
     return target

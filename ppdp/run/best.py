@@ -9,7 +9,7 @@ from ppdp.checkpoint.load import Checkpoint, open_checkpoint
 from ppdp.config import Config
 from ppdp.errors import CheckpointError, ConfigError
 from ppdp.files import json_text, read_json, write_atomically, writing
-from ppdp.recipes import recipe_kind
+from ppdp.recipes import make_recipe, recipe_kind
 
 BEST_FILE = "best.json"
 
@@ -31,12 +31,14 @@ def standing_checkpoint(path: str | Path, *, verify: bool = True) -> Checkpoint:
 
 def check_best_metric(config: Config) -> None:
     train, known = config.train, [f"eval_{name}" for name in recipe_kind(config).gains]
+    if config.data.holdout:  # only means can be released
+        known = [f"eval_{name}" for name in make_recipe(config).metric_bounds(2)]
     if train.patience and not train.best_metric:
         raise ConfigError("train.patience needs train.best_metric, such as eval_loss.")
     if train.best_metric and train.best_metric not in known:
         raise ConfigError(f"train.best_metric is {train.best_metric!r:.80}, but should be one of {', '.join(known)}.")
-    if train.best_metric and not config.data.validation:
-        raise ConfigError("train.best_metric needs data to evaluate on. Set data.validation.")
+    if train.best_metric and not (config.data.validation or config.data.holdout):
+        raise ConfigError("train.best_metric needs data to evaluate on. Set data.validation or data.holdout.")
 
 
 class Best:

@@ -21,7 +21,8 @@ _NEUTRAL_IN_TRAIN = (
     "micro_batch_size output_dir resume_from log_steps log_private_metrics eval_steps save_steps keep_checkpoints "
     "visualdl stop_status timeout best_metric patience report_to"
 )
-_NEUTRAL = {*_PATHS, "data.max_validation_units", *(f"train.{name}" for name in _NEUTRAL_IN_TRAIN.split())}
+_BUDGET = "privacy.budget_file", "privacy.total_epsilon"
+_NEUTRAL = {*_PATHS, *_BUDGET, "data.max_validation_units", *(f"train.{name}" for name in _NEUTRAL_IN_TRAIN.split())}
 _STATEFUL = {"optimizer.name", "optimizer.momentum", "optimizer.ema_decay"}
 _LENGTH = {"train.max_steps", "train.epochs", "privacy.target_epsilon", "privacy.noise_multiplier"}
 
@@ -34,6 +35,7 @@ def result_settings(config: Config) -> dict[str, Any]:
         del flat[TOKEN_RULES]
     flat |= {"data.train weights": config.data.shares} if config.data.shares else {}
     shaping = {key: value for key, value in flat.items() if key not in _NEUTRAL}
+    shaping |= {"train.eval_steps": config.train.eval_steps} if config.data.holdout else {}  # its noise follows
     return {"recipe": config.recipe, **shaping, _KEYED: config.privacy.key_file is not None}
 
 

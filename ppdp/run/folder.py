@@ -2,8 +2,9 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,13 +80,25 @@ class RunFolder:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Locked. A folder that was made for this is removed again if nothing was put into it."""
-        existed = os.path.lexists(self.path)
+        made = [path for path in (self.path, *self.path.parents) if not os.path.lexists(path)]
         with self.lock():
             try:
                 yield
             finally:
-                if not existed and {path.name for path in self.path.rglob("*")} <= {LOCK_FILE, "private"}:
+                if made and {path.name for path in self.path.rglob("*")} <= {LOCK_FILE, "private"}:
                     shutil.rmtree(self.path)
+                    with suppress(OSError):
+                        for parent in made[1:]:
+                            parent.rmdir()
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """For private files, so that not even a kill leaves them in the system's temporary folder."""
+        with ExitStack() as held:
+            held.enter_context(files.signals_interrupt())
+            if not (self.path / LOCK_FILE).exists():
+                held.enter_context(self.held())
+            yield Path(held.enter_context(tempfile.TemporaryDirectory(prefix="scratch-", dir=self.private)))
 
     def write_text(self, relative: str | Path, text: str) -> None:
         self._claim()

@@ -18,11 +18,12 @@ from ppdp.models.presets import is_preset
 from ppdp.models.source import ModelSource
 from ppdp.models.spec import ModelSpec, count_parameters
 from ppdp.placement import ReadBox
-from ppdp.privacy.plan import Corpus, PrivacyPlan, make_plan, steps_for
+from ppdp.privacy.plan import Corpus, PrivacyPlan, make_plan, steps_for, with_evaluations
 from ppdp.recipes import Recipe, make_recipe
 from ppdp.recipes.units import UnitReader
 from ppdp.run.best import standing_checkpoint
-from ppdp.run.sources import is_run_or_checkpoint, open_source, privacy_of, tokenizer_folder
+from ppdp.run.calendar import evaluations_after
+from ppdp.run.sources import is_run_or_checkpoint, open_source, statement_at, tokenizer_folder
 from ppdp.run.statement import PrivacyStatement
 
 DEFAULT_STEPS = 100
@@ -44,7 +45,7 @@ class Inputs:
 
     def already_spent(self) -> list[PrivacyStatement]:
         """The statements of every ppdp run behind the starting model, oldest first."""
-        statement = privacy_of(self.source.kept) if self.source.kept else None
+        statement = next(filter(None, map(statement_at, self.source.kept.folders if self.source.kept else ())), None)
         return statement.lineage() if statement else []
 
     def starting_weights(self, config: Config) -> ReadBox:
@@ -97,13 +98,16 @@ def check_positions(config: Config, spec: ModelSpec) -> None:
         )
 
 
-def plan_privacy(config: Config, spec: ModelSpec, counts: Sequence[int]) -> PrivacyPlan:
+def plan_privacy(
+    config: Config, spec: ModelSpec, counts: Sequence[int], holdout_noise: float | None = None
+) -> PrivacyPlan:
     """`counts` are each corpus's units. A public figure, where there is one, keeps them out of the plan."""
     units, train = config.privacy.units or sum(counts), config.train
     steps = train.max_steps or DEFAULT_STEPS
     if train.epochs:
-        steps = steps_for(train.epochs, units, train.batch_size)
+        steps = steps_for(train.epochs, max(round(units * (1 - (config.data.holdout or 0))), 1), train.batch_size)
     weights, trained = count_parameters(spec)
     work = 1 if has_fixed_features(spec) else config.data.max_seq_len / 2 * weights / trained
     corpora = tuple(map(Corpus, counts, config.data.shares))
-    return make_plan(config.privacy, units, train.batch_size, steps, work, corpora)
+    plan = make_plan(config.privacy, units, train.batch_size, steps, work, corpora, config.data.holdout)
+    return with_evaluations(plan, evaluations_after(config, plan.noise_block, 0, steps), holdout_noise)

@@ -7,6 +7,8 @@ from ppdp.errors import CheckpointError
 from ppdp.files import make_folder, sync, write_atomically, write_synced, writing
 
 LEDGER_FILE = "ledger.txt"
+EVALUATIONS_FILE = "evaluations.txt"
+"""A second ledger, of the holdout's evaluations."""
 _CARRIED = re.compile(rb"\A(?:\xef\xbb\xbf)?carried ([0-9]{1,18})\r?\n")
 
 

@@ -14,16 +14,21 @@ from ppdp.errors import CheckpointError, ModelError, UserError
 from ppdp.models.families import FAMILIES
 from ppdp.models.folding import folded
 from ppdp.models.formats.peft_export import stacked
-from ppdp.models.formats.peft_files import Adapter
+from ppdp.models.formats.peft_files import Adapter, is_adapter_folder
 from ppdp.models.kept import Kept, find_model
 from ppdp.models.presets import is_preset
 from ppdp.models.source import ModelSource, load_source
 from ppdp.models.spec import ModelSpec, is_adapter, is_trainable, layer_of, parameter_shapes
 from ppdp.placement import Box, box_slices
+from ppdp.privacy.spending import union
 from ppdp.run.best import best_step, standing_checkpoint
 from ppdp.run.statement import PrivacyStatement
 
 MAX_STAGES = 64
+
+
+class _NoBase(CheckpointError):
+    """Names the stage whose base is missing, so later stages pass it on as it is."""
 
 
 def open_source(
@@ -41,12 +46,12 @@ def open_source(
     return load_source(config, labels, tokenizer_vocab=tokenizer_vocab, weights=weights, kept=kept)
 
 
-def _find(name: str, revision: str | None, weights: bool, verify: bool, stage: int) -> Kept:
+def _find(name: str, revision: str | None, weights: bool, verify: bool, stage: int, moved: str | None = None) -> Kept:
     if not is_run_or_checkpoint(path := Path(name).expanduser()):
         return find_model(name, revision, weights)
     checkpoint = standing_checkpoint(path, verify=verify)
     spec, folder = _checked_spec(checkpoint), checkpoint.path.resolve()
-    opened = partial(_SavedWeights.of, checkpoint, verify, stage)
+    opened = partial(_SavedWeights.of, checkpoint, verify, stage, moved)
     described = FAMILIES[spec.family], spec.architecture, opened, spec.labels, spec.pooling, _data_settings(checkpoint)
     return Kept(str(folder), None, (folder,), *described)
 
@@ -79,23 +84,23 @@ class Saved:
 
     def _open_base(self, base: Base, moved: str | None, verify: bool, stage: int) -> ModelSource:
         if stage > MAX_STAGES:
-            raise CheckpointError(f"A model may rest on {MAX_STAGES} earlier runs at most. Merge one of them.")
+            raise _NoBase(f"A model may rest on {MAX_STAGES} earlier runs at most. Merge one of them.")
         beside = [self.checkpoint.path.resolve().parent / base.beside] if base.beside else []
-        places = [moved] if moved else [*(str(path) for path in beside if os.path.isdir(path)), base.name]  # noqa: PTH112
+        places = [*(str(path) for path in beside if os.path.isdir(path)), base.name]  # noqa: PTH112
         fault = ""
-        for place in places:
+        for place in [moved, *places] if moved else places:  # `moved` may be the base of an earlier stage
             try:
-                kept = _find(place, base.revision, True, verify, stage + 1)
+                kept = _find(place, base.revision, True, verify, stage + 1, moved if place != moved else None)
                 source = ModelSource(self.spec, kept, kept.open(self.spec, None))
+            except _NoBase:
+                raise
             except UserError as error:
-                if stage:
-                    raise
                 fault = f"cannot be opened: {error}"
                 continue
             if not verify or source.digest() == base.digest:
                 return source
             fault = f"is not that model: the weights in {place} have another digest."
-        raise CheckpointError(
+        raise _NoBase(
             f"{self.checkpoint.path} holds only what trained, and needs its starting model. What it names {fault} "
             f"Put the model, or a link to it, at {base.name}, or give its place to `ppdp merge --base`."
         )
@@ -111,9 +116,17 @@ class _SavedWeights:
 
     @classmethod
     def of(
-        cls, checkpoint: Checkpoint, verify: bool, stage: int, spec: ModelSpec, head_order: list[int] | None
+        cls,
+        checkpoint: Checkpoint,
+        verify: bool,
+        stage: int,
+        moved: str | None,
+        spec: ModelSpec,
+        head_order: list[int] | None,
     ) -> "_SavedWeights":
-        return cls(Saved(checkpoint, verify=verify, stage=stage), replace(spec, lora=None), head_order)
+        return cls(
+            Saved(checkpoint, moved_base=moved, verify=verify, stage=stage), replace(spec, lora=None), head_order
+        )
 
     @property
     def content(self) -> list[bytes]:
@@ -148,10 +161,13 @@ def tokenizer_folder(kept: Kept) -> Path:
     return own if any(own.glob("tokenizer*")) else kept.folders[-1]
 
 
-def privacy_of(kept: Kept) -> PrivacyStatement | None:
-    if is_run_or_checkpoint(kept.folders[0]):
-        return privacy_spent(standing_checkpoint(kept.folders[0], verify=False))
-    return next(filter(None, map(PrivacyStatement.read, kept.folders)), None)
+def statement_at(path: Path) -> PrivacyStatement | None:
+    """A run's, a checkpoint's or a merged model's."""
+    return (
+        privacy_spent(standing_checkpoint(path, verify=False))
+        if (path / MANIFEST).exists()
+        else PrivacyStatement.read(path)
+    )
 
 
 def privacy_spent(checkpoint: Checkpoint) -> PrivacyStatement:
@@ -163,12 +179,16 @@ def privacy_spent(checkpoint: Checkpoint) -> PrivacyStatement:
     for folder, run in runs.items():
         own = own.chosen_in(run) if best_step(folder) == checkpoint.state.step else own
     highest = max(statement.epsilon_of_all_steps for statement in (own, *runs.values()))
-    return own.model_copy(update={"epsilon_including_lost_steps": highest})
+    update: dict[str, object] = {"epsilon_including_lost_steps": highest}
+    for run in (run for run in runs.values() if run.launches):
+        update["launches"] = union(own.launches, run.launches)
+        update |= {"total_epsilon": max(run.total_epsilon, own.total_epsilon or 0)} if run.total_epsilon else {}
+    return own.model_copy(update=update)
 
 
 def is_run_or_checkpoint(path: Path) -> bool:
     try:
-        if not path.is_dir() or (path / "config.json").exists():
+        if not path.is_dir() or (path / "config.json").exists() or is_adapter_folder(path):
             return False
         return (path / "config.yaml").exists() or find_checkpoint(path) is not None
     except OSError as error:

@@ -11,8 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ppdp.config.schema import MAX_STEPS
 from ppdp.errors import CheckpointError
 from ppdp.files import Amount, Size, first_problem, jsonable, read_json
-from ppdp.privacy.accounting import ACCOUNTANT, compute_epsilon, rounding_matters
+from ppdp.privacy.accounting import ACCOUNTANT, compute_epsilon, gaussian_epsilon, rounding_matters
 from ppdp.privacy.plan import PrivacyPlan
+from ppdp.privacy.spending import Spend, union
 
 PRIVACY_FILE = "privacy.json"
 
@@ -23,6 +24,23 @@ class CorpusStatement(BaseModel):
     units: Size
     sample_rate: Amount
     epsilon: Amount
+
+
+class HoldoutStatement(BaseModel):
+    """What the evaluations of the holdout have spent."""
+
+    fraction: Amount
+    noise_multiplier: Amount
+    """Of one evaluation, all its sums together."""
+    evaluations: Size
+    epsilon: Amount
+
+
+class SearchStatement(BaseModel):
+    """The search that a run is a trial of. Its epsilon is for all these steps."""
+
+    trials: Size
+    total_steps: Size
 
 
 class PrivacyStatement(BaseModel):
@@ -50,6 +68,16 @@ class PrivacyStatement(BaseModel):
     key_file_used: bool = False
     chosen_among: Size | None = None
     """Where results decided at which step to stop, or which to keep: the steps that `epsilon` is for."""
+    concluded: bool = False
+    """Whether these weights are the run's outcome, though they have fewer steps than planned."""
+    metrics_share: Amount = 0
+    holdout: HoldoutStatement | None = None
+    """`epsilon` above is the larger of its own and the training side's."""
+    search: SearchStatement | None = None
+    launches: list[Spend] = []
+    """All that was begun for this model, lost steps too. Runs that share history list the same launches."""
+    total_epsilon: Amount | None = None
+    """For the whole plan together with the earlier runs of the same unit."""
     earlier: list["PrivacyStatement"] = []
     """What the starting model had already spent, oldest first."""
 
@@ -58,7 +86,8 @@ class PrivacyStatement(BaseModel):
         """For the end of a run that loses no step."""
         epsilon = plan.epsilon_after(plan.steps)
         copied = ["enabled", "delta", "noise_multiplier", "sample_rate", "max_grad_norm", "unit", "units"]
-        copied += ["noise_block", "restarted_blocks"]
+        copied += ["noise_block", "restarted_blocks", *["metrics_share"] * bool(plan.metrics_share)]
+        evaluations = plan.holdout.evaluations if plan.holdout else 0
         return (
             cls(
                 **{name: getattr(plan, name) for name in copied},
@@ -70,6 +99,7 @@ class PrivacyStatement(BaseModel):
             )
             .after(plan.steps, epsilon, plan.steps, epsilon)
             .by_corpus(plan, lambda one: one.epsilon_after(plan.steps))
+            .with_holdout(plan, evaluations, evaluations)
         )
 
     @classmethod
@@ -105,13 +135,28 @@ class PrivacyStatement(BaseModel):
         ]
         return self.model_copy(update={"corpora": corpora}) if corpora else self
 
+    def with_holdout(self, plan: PrivacyPlan, evaluations: int, attempted: int) -> "PrivacyStatement":
+        """From the training side's statement. No unit is on both sides, so the larger epsilon holds."""
+        if plan.holdout is None:
+            return self
+        fraction, noise = plan.holdout.fraction, plan.holdout.noise_multiplier
+        own, of_all = (gaussian_epsilon(noise, count, plan.delta) for count in (evaluations, attempted))
+        update = {
+            "holdout": HoldoutStatement(
+                fraction=fraction, noise_multiplier=noise, evaluations=evaluations, epsilon=own
+            ),
+            "epsilon": max(self.epsilon or 0, own),
+            "epsilon_including_lost_steps": max(self.epsilon_including_lost_steps or 0, own, of_all),
+        }
+        return self.model_copy(update=update)
+
     def chosen_in(self, run: "PrivacyStatement") -> "PrivacyStatement":
         """For the step that `run` found best. That choice rests on all of the run's steps."""
-        steps = run.chosen_among or run.steps or 0
+        steps, over = run.chosen_among or run.steps or 0, {"concluded": not run.unfinished}
         if steps <= (self.chosen_among or self.steps or 0):
-            return self
-        corpora = {"corpora": run.corpora} if run.corpora else {}
-        return self.model_copy(update={"chosen_among": steps, "epsilon": run.epsilon, **corpora})
+            return self.model_copy(update=over)
+        parts = {name: getattr(run, name) for name in ("corpora", "holdout") if getattr(run, name)}
+        return self.model_copy(update={"chosen_among": steps, "epsilon": run.epsilon, **over, **parts})
 
     @property
     def guaranteed(self) -> bool:
@@ -128,7 +173,7 @@ class PrivacyStatement(BaseModel):
 
     @property
     def unfinished(self) -> bool:
-        return self.steps is not None and (self.chosen_among or self.steps) < (self.planned_steps or 0)
+        return self.steps is not None and not self.concluded and self.steps < (self.planned_steps or 0)
 
     def ancestors(self) -> list["PrivacyStatement"]:
         """Each model that training started from, once, whether `earlier` lists it directly or inside another."""
@@ -147,6 +192,34 @@ class PrivacyStatement(BaseModel):
         if self.lost_steps_cost:
             text += f"; {round_up(self.epsilon_including_lost_steps)} counting every step that the run began"
         return text
+
+    def headline(self) -> str:
+        if self.total_epsilon is None or not self.guaranteed:
+            return self.summary()
+        return f"epsilon {round_up(self.total_epsilon)} in total with the starting model's; this run: {self.summary()}"
+
+    def spends(self, origin: str) -> list[Spend]:
+        """A statement from before launches were listed counts as one of its own, named for its `origin`."""
+        if self.launches:
+            return self.launches
+        block, steps = self.noise_block, max(self.attempted_steps or 0, self.steps or 0)
+        terms = {
+            "sample_rate": min((self.sample_rate or 1) * block, 1),
+            "count": -(-steps // block) + self.restarted_blocks,
+        }
+        known = self.guaranteed and self.sample_rate and steps
+        terms |= {"noise_multiplier": self.noise_multiplier or 0} if known else {"noise_multiplier": 0, "count": 1}
+        names = {"launch": origin, "run": origin, "name": Path(origin).name, "unit": self.unit or "record"}
+        try:
+            return [Spend.model_validate(names | terms | {"delta": self.delta or 1e-5})]
+        except ValidationError as error:
+            raise CheckpointError(f"The privacy record of {origin} is not valid ({first_problem(error)}).") from None
+
+    def spends_in_total(self, origin: str) -> list[Spend]:
+        """Its own, and those of each earlier run that has a guarantee for the same unit."""
+        earlier = [one for one in self.ancestors() if one.guaranteed and one.unit == self.unit]
+        named = (one.spends(f"{origin}/earlier run {number}") for number, one in enumerate(earlier, 1))
+        return union(*named, self.spends(origin))
 
     def _corrected(self) -> "PrivacyStatement":
         """Release 0.1.0 could understate epsilon at a very small delta, so such a figure is worked out again."""

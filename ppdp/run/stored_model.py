@@ -18,7 +18,7 @@ from ppdp.models.source import ModelSource
 from ppdp.models.spec import ModelSpec
 from ppdp.placement import Box
 from ppdp.run.best import standing_checkpoint
-from ppdp.run.sources import Saved, is_run_or_checkpoint, open_source, privacy_of, privacy_spent, tokenizer_folder
+from ppdp.run.sources import Saved, is_run_or_checkpoint, open_source, privacy_spent, statement_at, tokenizer_folder
 from ppdp.run.statement import PrivacyStatement
 
 _FIELDS = [f"{role}_field" for role in ("text", "text_pair", "prompt", "messages", "system", "label", "response")]
@@ -61,7 +61,7 @@ def open_model(path_or_name: str | Path) -> StoredModel:
             raise ModelError(f"{name} has no weights for {parameter}. Train it first.")
         return values
 
-    privacy = privacy_of(source.kept)
+    privacy = statement_at(source.kept.folders[0])
     reading = _reading(source.kept.reading) if privacy or source.kept.reading else {}
     return StoredModel(
         source.spec,

@@ -29,7 +29,7 @@ TOKENS = "private/tokens"
 KEPT_FROM_BYTES = 8 << 20
 """`plan` and `init` keep the tokens of larger data. For less, they write nothing."""
 _PLANNED, _DRAFT, _LABEL = "private/tokens.planned", "private/tokens.new", "made.json"
-_STORE_FORMAT = 2
+_STORE_FORMAT = 3
 
 
 class _Label(BaseModel):
@@ -112,7 +112,7 @@ class _Maker:
 
     def _describe(self) -> str:
         config, inputs = self._config, self._inputs
-        data = config.data.model_dump(exclude={"train", "validation"}) | {
+        data = config.data.model_dump(exclude={"train", "validation", "holdout"}) | {
             "token_rules": config.data.token_rules or TOKEN_RULES
         }
         files = [[list(map(_stamp, sources)) for sources in corpora] for corpora in (self._corpora, self._validation)]
@@ -157,16 +157,19 @@ def install(tokens: Tokens, run: RunFolder) -> None:
         stale.unlink()
 
 
-def tokens_to_plan(config: Config, inputs: Inputs, scratch: Path) -> Tokens:
-    """Those of large data are kept for training, if the run folder is free. Others go to `scratch`."""
-    return _kept(config, inputs) or _Maker(config, inputs, RunFolder(scratch)).make(scratch / "tokens")
+def tokens_to_plan(config: Config, inputs: Inputs, run: RunFolder) -> Tokens:
+    """Those of large data are kept for training, if the run folder is free. Others last only as open files."""
+    if kept := _kept(config, inputs, run):
+        return kept
+    with run.scratch() as folder:
+        return _Maker(config, inputs, run).make(folder / "tokens")
 
 
 def survey(config: Config, inputs: Inputs) -> Survey:
     """With a public count, the data need not exist yet."""
     if config.privacy.units:
         return Survey([config.privacy.units], [])
-    if kept := _kept(config, inputs):
+    if kept := _kept(config, inputs, RunFolder(config.train.output_dir)):
         return Survey(kept.train.corpora, kept.warnings)
     reader = inputs.reader(find_corpora(config.data.corpora))
     for unit in reader.units():
@@ -174,11 +177,10 @@ def survey(config: Config, inputs: Inputs) -> Survey:
     return Survey(reader.counts, reader.warnings)
 
 
-def _kept(config: Config, inputs: Inputs) -> Tokens | None:
+def _kept(config: Config, inputs: Inputs, run: RunFolder) -> Tokens | None:
     """None where the data is small, the run folder is not free, or the validation data is not there yet."""
     if sum(source.size for sources in find_corpora(config.data.corpora) for source in sources) < KEPT_FROM_BYTES:
         return None
-    run = RunFolder(config.train.output_dir)
     with ExitStack() as held:
         try:
             if found := (maker := _Maker(config, inputs, run)).find():

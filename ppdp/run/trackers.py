@@ -24,6 +24,7 @@ Opened = tuple[Log, Callable[[], object]]
 
 
 def _visualdl(library: Any, folder: Path) -> Opened:
+    make_folder(folder)
     (folder / _VISUALDL_FILE).unlink(missing_ok=True)
     writer = library.LogWriter(str(folder), file_name=_VISUALDL_FILE, flush_secs=10)
     return lambda step, values: [writer.add_scalar(*one, step, walltime=0) for one in values.items()], writer.close
@@ -43,16 +44,23 @@ def _tensorboard(library: Any, folder: Path) -> Opened:
 
 
 def _wandb(library: Any, folder: Path) -> Opened:
-    """Left to itself, it would upload the terminal, which may hold private figures, and the host's load."""
+    """Left to itself, it would upload the terminal, which may hold private figures, and the host's load.
+
+    It times each step whatever it is told, so its files go to private/.
+    """
     off = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True, "disable_git": True}
     settings = library.Settings(console="off", save_code=False, x_save_requirements=False, quiet=True, **off)
     run = library.init(
-        name=os.environ.get("WANDB_NAME", folder.parent.name), dir=folder.parent, settings=settings, reinit="create_new"
+        name=os.environ.get("WANDB_NAME", folder.parent.name),
+        dir=folder.parent / "private",
+        settings=settings,
+        reinit="create_new",
     )
     return lambda step, values: run.log({**values, "_timestamp": 0}, step=step, commit=True), run.finish
 
 
 def _mlflow(library: Any, folder: Path) -> Opened:
+    make_folder(folder)
     store = None if library.is_tracking_uri_set() else f"sqlite:///{folder.resolve() / 'mlflow.db'}"
     client, name = library.MlflowClient(store), os.environ.get("MLFLOW_EXPERIMENT_NAME", "ppdp")
     experiment = (
@@ -97,7 +105,6 @@ class Tracker:
             os.environ.setdefault(variable, value)
         self._name, self._failed = name, False
         try:
-            make_folder(run / name)
             self._log, self._end = TRACKERS[name](importlib.import_module(name), run / name)
         except Exception as error:  # each library has its own
             raise ConfigError(f"{name} cannot be started ({error}). Correct that, or change train.report_to.") from None

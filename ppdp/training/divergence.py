@@ -8,6 +8,8 @@ from ppdp.errors import UserError
 from ppdp.run.job import Job
 from ppdp.run.metrics import METRICS_FILE, rows_until
 
+DIVERGED = "Training diverged"
+"""Starts the message, which is all that comes back from other processes."""
 MAX_WEIGHT_SIZE = 1e4
 """Of the trained weights' root mean square, which is near 0.1 in a usual model."""
 MAX_LOSS_GROWTH = 20
@@ -64,7 +66,7 @@ class DivergenceWatch:
         else:
             where = "" if good == saved[-1] else "that as train.resume_from, a new train.output_dir, and "
             fix = f"The last good checkpoint is {good}. To go on from it, run the command with {where}{change}."
-        return f"Training diverged at step {step}: {fault}. That step was not saved, but it counts as spent. {fix}"
+        return f"{DIVERGED} at step {step}: {fault}. That step was not saved, but it counts as spent. {fix}"
 
     def doubts(self) -> list[str]:
         """Signs that stop no run, but keep its checkpoints from counting as good."""

@@ -16,6 +16,7 @@ from ppdp.data.tokenizing.tokenizer import Tokenizer
 from ppdp.engine.randomness import shared_key
 from ppdp.placement import Box
 from ppdp.privacy.keys import Key
+from ppdp.run.calendar import due_at_block_end, evaluation_is_due
 from ppdp.run.folder import RunFolder
 from ppdp.run.inputs import Inputs
 from ppdp.run.job import Job
@@ -71,7 +72,8 @@ class _Lead:
     divergence: DivergenceWatch
 
     def commit(self, trainer: Trainer, last: bool) -> None:
-        statement = self.journal.statement(trainer.optimizer.steps_taken, last=last)
+        step = trainer.optimizer.steps_taken
+        statement = self.journal.account.statement(step, last=last, best=self.journal.best.step == step)
         commit_checkpoint(
             trainer, self.run.path, self.tokenizer, statement, sealer(self.key, self.job.binding), self.job.base
         )
@@ -90,11 +92,11 @@ class Loop:
         self.validation = TokenStore(run.path / TOKENS / "validation") if job.config.data.validation else None
         step, self.lead = self.trainer.optimizer.steps_taken, None
         self._run_frozen_layers(job.plan.steps - step)
-        evaluation, weight_size = self._evaluate() if step == 0 else {}, self.trainer.weight_size()
+        evaluation, weight_size = self._evaluate() if step == 0 and self.validation else {}, self.trainer.weight_size()
         if mesh.world.rank == 0:
             chance_loss = inputs.recipe.chance_loss(inputs.source.spec.architecture.vocab_size)
             journal, divergence = (
-                Journal(job, run, step, listener),
+                Journal(job, run, step, self.trainer.step_means, listener),
                 DivergenceWatch(job, run.path, step, chance_loss, weight_size),
             )
             self.lead = _Lead(job, run, inputs.tokenizer, key, journal, divergence)
@@ -120,7 +122,13 @@ class Loop:
             trainer.run_frozen_layers(self.validation, 2, announce)
 
     def _evaluate(self) -> dict[str, float]:
-        metrics = self.trainer.evaluate(self.validation) if self.validation else {}
+        trainer = self.trainer
+        if trainer.plan.holdout:
+            if self.lead:
+                self.lead.journal.account.before_holdout(trainer.optimizer.steps_taken)
+            metrics = trainer.evaluate_holdout()
+        else:
+            metrics = trainer.evaluate(self.validation) if self.validation else {}
         return {f"eval_{name}": value for name, value in metrics.items()}
 
     def _take_steps(self) -> None:
@@ -128,8 +136,8 @@ class Loop:
         while not last:
             step += 1
             self._take(step)
-            last = step == self.trainer.plan.steps or self._stopping()
-            due = _due_at_block_end(step, self.job.config.train.save_steps, self.job.plan.noise_block)
+            last = step == self.job.last_step or self._stopping()
+            due = due_at_block_end(step, self.job.config.train.save_steps, self.job.plan.noise_block)
             if last or due or (self.job.config.train.best_metric and self._anyone(self._is_best(step))):
                 write_shards(self.trainer, self.run.path, self.job.base)
                 if self.lead:
@@ -154,26 +162,20 @@ class Loop:
     def _take(self, step: int) -> None:
         trainer, lead = self.trainer, self.lead
         if lead:
-            lead.journal.before_step(step)
+            lead.journal.account.before_step(step)
         trainer.mesh.world.barrier()  # no rank begins a step that the ledger does not hold
         began = time.perf_counter()
         result = trainer.step()
         seconds = time.perf_counter() - began
         # A stop may come with little time, so it skips an evaluation unless this is the last.
-        block = trainer.plan.noise_block if trainer.config.train.best_metric else 1  # then it may lead to a save
-        due = _due_at_block_end(step, trainer.config.train.eval_steps, block)
-        due = step == trainer.plan.steps or (due and not self._stopping())
+        due = not self.job.round and evaluation_is_due(trainer.config, trainer.plan.noise_block, step)
+        due = step == self.job.last_step or (due and not self._stopping())
         evaluation, weight_size = self._evaluate() if due else {}, trainer.weight_size()
         verdict = ""
         if lead:
             lead.journal.after_step(step, result, seconds, evaluation)
             if fault := lead.divergence.fault(step, weight_size, evaluation):
-                lead.journal.settle(step)
+                lead.journal.account.settle(step)
                 verdict = lead.divergence.explain(step, fault)
         if verdict := trainer.mesh.world.broadcast_bytes(0, verdict.encode(errors="backslashreplace")).decode():
             raise DivergenceError(verdict)
-
-
-def _due_at_block_end(step: int, interval: int, block: int) -> bool:
-    """A save waits for the end of its noise block, where a resume costs nothing."""
-    return interval > 0 and step % block == 0 and step // interval > (step - block) // interval

@@ -2,17 +2,23 @@
 
 import sys
 import time
+from collections.abc import Mapping
 
 from tqdm import tqdm
 
 from ppdp.console import say
+from ppdp.privacy.means import STD
 from ppdp.run.statement import round_up
 
 
-def _figures(values: dict[str, float]) -> str:
-    return ", ".join(
-        f"epsilon {round_up(value)}" if name == "epsilon" else f"{name} {value:.4g}" for name, value in values.items()
-    )
+def figures_text(values: Mapping[str, float]) -> str:
+    """Each noised value with its deviation."""
+
+    def shown(name: str) -> str:
+        noise = f" ± {values[name + STD]:.2g}" if values.get(name + STD) else ""
+        return f"epsilon {round_up(values[name])}" if name == "epsilon" else f"{name} {values[name]:.4g}{noise}"
+
+    return ", ".join(shown(name) for name in values if not name.endswith(STD))
 
 
 class Progress:
@@ -34,14 +40,16 @@ class Progress:
         """On the bar only."""
         self._shown |= figures
         if self._bar is not None:
-            self._bar.set_postfix_str(_figures(self._shown), refresh=False)
+            self._bar.set_postfix_str(
+                figures_text({name: one for name, one in self._shown.items() if not name.endswith(STD)}), refresh=False
+            )
 
     def log(self, step: int, figures: dict[str, float], evaluation: dict[str, float]) -> None:
         if self._bar is None and step > self._first_step:
             left = (time.monotonic() - self._began) / (step - self._first_step) * (self._steps - step)
-            say(f"step {step}/{self._steps}: {_figures(figures)}, {tqdm.format_interval(left)} left")
+            say(f"step {step}/{self._steps}: {figures_text(figures)}, {tqdm.format_interval(left)} left")
         if evaluation:
-            say(f"step {step}/{self._steps}: {_figures(evaluation)}")
+            say(f"step {step}/{self._steps}: {figures_text(evaluation)}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -27,13 +27,17 @@ from ppdp.engine.optimizer_table import optimizer_kind
 from ppdp.engine.randomness import Randomness
 from ppdp.engine.step import PlainStep, PrivateStep
 from ppdp.inference.scoring import Scorer
+from ppdp.inference.tally import Tally
 from ppdp.models.spec import ModelSpec
 from ppdp.placement import ReadBox, box_shape, leading_slices
 from ppdp.privacy.keys import Key
+from ppdp.privacy.means import BoundedMeans
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.privacy.unit_gradients import sum_of_squares
 from ppdp.recipes import make_recipe
 from ppdp.training.schedule import learning_rate_at
+
+CLIPPED = "share_clipped"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class StepResult:
     tokens: int
     private_metrics: dict[str, float]
     """Empty unless train.log_private_metrics is set. The guarantee covers neither these nor `tokens`."""
+    noised_sums: np.ndarray | None = None
+    """Of `Trainer.step_means`, under privacy.metrics_share. The guarantee covers them."""
 
 
 class Trainer:
@@ -86,13 +92,25 @@ class Trainer:
         second_pass = parallel.recompute and formed_elements(spec, parallel, config.train.micro_batch_size) is None
         self.gradients = PrivateStep(*parts, plan, second_pass) if plan.enabled else PlainStep(*parts)
         self.average = MovingAverage(self.part.weights, config.optimizer.ema_decay)
+        self.held_out = store.held_out(plan.holdout.fraction) if plan.holdout else np.empty(0, np.int64)
+        bounds = self.recipe.metric_bounds(spec.architecture.vocab_size)
+        self.holdout_means = BoundedMeans(bounds)
+        in_training = {name: most for name, most in bounds.items() if name == "loss" or not spec.labels}
+        self.step_means = BoundedMeans(in_training | ({CLIPPED: 1.0} if plan.enabled else {}))
 
     def step(self, units: np.ndarray | None = None) -> StepResult:
         """The next step. Only checks of the mechanism pass `units`; training always samples them."""
         step = self.optimizer.steps_taken + 1
         if units is None:
             units = self.randomness.sample(self.plan, step, len(self.store))
-        statistics = self.accumulate(step, units)
+            units = np.setdiff1d(units, self.held_out, assume_unique=True) if len(self.held_out) else units
+        tally = Tally(self.step_means, self.mesh) if self.plan.metrics_share else None
+        statistics, noised = self.accumulate(step, units, tally), None
+        if tally:
+            for flags in self.gradients.clipped():
+                tally.add({CLIPPED: flags})
+            exact, multiplier = tally.sums(len(units)), self.plan.metrics_multiplier
+            noised = self.randomness.noised(self.step_means, exact, "training", step, multiplier)
         learning_rate = learning_rate_at(self.config.optimizer, step, self.plan.steps)
         if self.optimizer.sharded:
             self.optimizer.sharded.set_lr(learning_rate)
@@ -107,9 +125,9 @@ class Trainer:
             sums = self.scorer.total(statistics, self.recipe.statistic_names)
             if len(units):
                 metrics = {**self.recipe.metrics(sums), "share_clipped": counts["clipped"] / len(units)}
-        return StepResult(learning_rate, int(counts["tokens"]), metrics)
+        return StepResult(learning_rate, int(counts["tokens"]), metrics, noised)
 
-    def accumulate(self, step: int, units: np.ndarray) -> dict[str, float]:
+    def accumulate(self, step: int, units: np.ndarray, tally: Tally | None = None) -> dict[str, float]:
         """Adds these units' clipped gradients to the optimizer's sums, and returns this rank's statistics."""
         batches = self.batcher.deal(
             units,
@@ -124,6 +142,9 @@ class Trainer:
         def unit_losses(index: int, batch: MicroBatch, losses: Tensor) -> Tensor:
             if self.config.train.log_private_metrics:
                 statistics.update(self.scorer.statistics(losses, None, batch, references.get(index)))
+            if tally:
+                with paddle.no_grad():
+                    tally.add(self.recipe.unit_metrics(losses, None, batch, references.get(index)), batch)
             return self.recipe.unit_losses(losses, batch, references.get(index))
 
         place = self.mesh.mp.rank, self.config.parallel.position_shares
@@ -133,6 +154,16 @@ class Trainer:
     def evaluate(self, store: TokenStore) -> dict[str, float]:
         with self.average.in_use():
             return self.scorer.evaluate(store)
+
+    def evaluate_holdout(self) -> dict[str, float]:
+        """One of the plan's evaluations: only noised values leave it."""
+        assert self.plan.holdout is not None
+        means, multiplier = self.holdout_means, self.plan.holdout.noise_multiplier
+        with self.average.in_use():
+            sums = self.scorer.bounded_sums(self.store, self.held_out, means)
+        return means.means(
+            self.randomness.noised(means, sums, "holdout", self.optimizer.steps_taken, multiplier), multiplier
+        )
 
     def run_frozen_layers(self, store: TokenStore, passes: float, announce: Callable[[str], None]) -> None:
         """Once, if that saves work over so many passes through the store."""

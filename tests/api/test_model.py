@@ -58,8 +58,9 @@ def test_a_language_model_generates_and_evaluates_as_it_trained(capsys):
     assert model.generate(prompts[:1], seed=1) == model.generate(["Q " + prompts[0]], raw=True, seed=1)
     assert model.generate(prompts[:1], seed=1) != model.generate(prompts[:1], seed=2)
     assert model.evaluate("data.jsonl") == evaluated(capsys, *given)
-    with pytest.raises(ppdp.ConfigError, match="beams is no option"):
-        model.generate(prompts, beams=2)
+    for wrong in ({"beams": 2}, {"top_k": None}, {"seed": 1.5}, {"top_p": 2}):
+        with pytest.raises(ppdp.ConfigError, match=next(iter(wrong))):
+            model.generate(prompts, **wrong)
 
 
 def test_preferences_are_never_scored_against_the_model_itself(capsys):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,13 @@ def test_a_callback_stops_the_run_at_its_step_which_then_claims_the_whole_plan(p
     run = ppdp.train("run.yaml", given, callbacks=[lambda line: np.bool_(line["step"] == 3)])
     assert (run.steps, run.epsilon, run.exit_status, saved()) == (3, epsilon(6), 0, ["step_2", "step_3"])
     assert ppdp.merge("run/step_3", "out").privacy["epsilon"] == epsilon(6)
+    with pytest.raises(ppdp.UserError, match="Plan no fewer"):
+        ppdp.train("run.yaml", {"train.max_steps": 4})
+    assert (
+        train(stop_after=4) == 0
+        and privacy()["epsilon"] == epsilon(6)
+        and ppdp.merge("run", "part").lines[-1].startswith("Warning")
+    )
     resumed = ppdp.train("run.yaml")
     assert resumed.steps == 6 and resumed.privacy["epsilon_including_lost_steps"] == epsilon(6)
 
@@ -96,7 +104,9 @@ def test_the_best_checkpoint_is_kept_and_stands_for_the_run_with_all_steps_epsil
         assert (export.privacy["steps"], export.privacy["epsilon"]) == (3, epsilon(6))
         assert "unfinished" not in " ".join(export.lines)
     assert ppdp.load(run).privacy["steps"] == 3
-    assert ppdp.train("run.yaml", {"train.max_steps": 7}).best_step is None and ppdp.load(run).privacy["steps"] == 7
+    assert ppdp.load(shutil.copytree("run/step_3", "copy")).privacy["epsilon"] == epsilon(6)
+    with pytest.raises(ppdp.UserError, match="best_metric = eval_loss"):
+        ppdp.train("run.yaml", {"train.max_steps": 7})
 
 
 def test_patience_counts_across_a_crash_and_the_run_is_then_finished(capsys):

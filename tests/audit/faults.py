@@ -42,6 +42,10 @@ def no_noise(patch, mesh):
     patch.setattr(PrivateShardingOptimizer, "_noise", lambda self, piece: np.zeros(piece.shape, np.float32))
 
 
+def halved_noise(patch, mesh):
+    wrap(patch, PrivateShardingOptimizer, "_noise", lambda noise, self, piece: noise(self, piece) / 2)
+
+
 def same_noise_on_two_shards(patch, mesh):
     def from_the_start(noise, self, plan, number, placement, box):
         return noise(self, plan, number, placement, whole_box(box_shape(box)))

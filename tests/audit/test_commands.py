@@ -57,7 +57,7 @@ def test_a_private_run_keeps_its_claim_and_its_details(ppdp, tmp_path):
     Path("v.json").write_text(json.dumps(VERIFY))
     assert ppdp("report", "run", "--audit=new/a.json", "--verify=v.json")[0] == 0
     page = (run / "report.html").read_text(encoding="utf-8")
-    assert f"{result['correct']} of 64" in page and "a small gpt language model" in page and "3.1e-07" in page
+    assert f"{result['correct']} of 32" in page and "a small gpt language model" in page and "3.1e-07" in page
 
 
 @pytest.mark.parametrize(
@@ -89,6 +89,19 @@ def test_lost_noise_fails_loudly(ppdp, monkeypatch, flags):
     status, out, errors = ppdp("audit", "c.yaml", *CANARIES, *flags)
     assert status == 1 and "AUDIT FAILED" in (errors if "--json" in flags else out)
     assert "--json" not in flags or json.loads(out)["epsilon_lower_bound"] >= 2
+
+
+@pytest.mark.parametrize("block", [1, 4])
+def test_the_audit_comes_near_a_sound_claim_and_catches_a_halved_noise(ppdp, monkeypatch, block):
+    audit = "audit", "c.yaml", "--json", "--people=0", "--canary-steps=4", "privacy.target_epsilon=8"
+    status, out, _ = ppdp(*audit, f"privacy.noise_block={block}")
+    result = json.loads(out)
+    assert status == 0 and result["epsilon_estimate"] == pytest.approx(8, abs=1) and result["noise_block"] == block
+    assert (4 if block == 1 else 3) <= result["epsilon_lower_bound"] < 8
+    faults.halved_noise(monkeypatch, None)
+    status, out, errors = ppdp(*audit, f"privacy.noise_block={block}")
+    assert status == 1 and "AUDIT FAILED" in errors and json.loads(out)["cautious_estimate"] > 12
+    assert block > 1 or json.loads(out)["epsilon_lower_bound"] > 8
 
 
 def test_a_claim_out_of_reach_and_a_stand_in_model_are_named(ppdp):
@@ -163,5 +176,5 @@ def test_a_pooled_head_with_correlated_noise_is_audited_and_verified(ppdp):
     settings += ["model.head_init=labels", "privacy.noise_block=16", "privacy.clipping=normalize"]
     settings += ["optimizer.name=sgd", "optimizer.momentum=0.5", "optimizer.min_learning_rate=1e-3"]
     status, out, _ = ppdp("audit", "c.yaml", *settings, *TINY)
-    assert status == 0 and "noise correlated over 2 steps" in out
+    assert status == 0 and "noise correlated over 16 steps" in out
     assert ppdp("verify", "c.yaml", *settings)[0] == 0

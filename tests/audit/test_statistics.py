@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binom
+from scipy.stats import binom, norm
 
-from ppdp.audit.canaries import estimate_draws
+from ppdp.audit.gaussian_bound import gaussian_estimate, gaussian_lower_bound, refutes
 from ppdp.audit.leakage import membership_auc, rank_figures
 from ppdp.audit.lower_bound import count_correct, epsilon_lower_bound
 from ppdp.audit.people import DETAILS, ROW_TOKENS, Person, draw_rivals
 from ppdp.data.tokenizing.folders import load_tokenizer
+from ppdp.privacy.accounting import gaussian_noise
 
 
 @pytest.mark.parametrize(
@@ -54,13 +55,24 @@ def test_the_highest_scores_are_guessed_in_and_the_lowest_out():
     assert count_correct(np.array([5, 0, 3, 9, 1]), np.array([1, 0, 0, 1, 1], bool), 4) == 3
 
 
-def test_regression_separates_directions_that_overlap():
-    rng = np.random.default_rng(0)
-    directions = (rng.normal(size=(100, 400)) + 3 * rng.normal(size=(100, 4)) @ rng.normal(size=(4, 400))) / 120
-    included = rng.random(100) < 0.5
-    total = 6 * included @ directions
-    assert count_correct(estimate_draws(directions.astype(np.float32), total, 3), included, 80) == 80
-    assert count_correct(directions @ total, included, 80) < 70
+@pytest.mark.parametrize(("epsilon", "ceiling"), [(1, 0.44), (8, 4.8)])
+def test_the_gaussian_tests_near_their_known_ceilings_and_seldom_accuse_a_sound_mechanism(epsilon, ceiling):
+    rng, shift, found = np.random.default_rng(0), 1 / gaussian_noise(1, epsilon, 1e-5), []
+    for _ in range(100):
+        scores = (included := rng.random(2000) < 0.5) * shift + rng.normal(size=2000)
+        bound = gaussian_lower_bound(2000, 500, count_correct(scores, included, 500), 1e-5)
+        found.append((bound, *gaussian_estimate(scores, included, 1, 1e-5)))
+    bounds, estimates, cautious = np.transpose(found)
+    assert np.median(bounds) == pytest.approx(ceiling, rel=0.12) and max(*bounds, *cautious) < epsilon
+    assert np.median(estimates) == pytest.approx(epsilon, rel=0.06)
+
+
+@pytest.mark.parametrize("shift", [0.3, 1, 2])
+@pytest.mark.parametrize("canaries", [20, 200])
+def test_the_best_guesser_refutes_a_true_curve_no_more_than_one_time_in_twenty(canaries, shift):
+    """With a guess for every canary, the count of right ones is binomial."""
+    fewest = next((correct for correct in range(canaries + 1) if refutes(canaries, canaries, correct, shift)), 10**9)
+    assert binom.sf(fewest - 1, canaries, norm.cdf(shift / 2)) <= 0.05
 
 
 def test_rank_figures():

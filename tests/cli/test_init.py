@@ -140,3 +140,22 @@ def test_plan_says_when_noise_drowns_the_signal_and_its_remedies_help(capsys):
     assert f"{advice(capsys, *worse, *remedy.split())[0]:.2g}." == promised.split()[0]
     assert "model.dropout=0" in advice(capsys, "model.dropout=0.1")[1]
     assert "ema_decay to about 0.9" in advice(capsys, "optimizer.ema_decay=0.999")[1]
+
+
+@pytest.mark.parametrize(
+    ("units", "validation", "watched"),
+    [(500, [], False), (40_000, [], True), (40_000, ["data.validation=v.txt"], True)],
+)
+def test_metrics_and_a_holdout_are_chosen_where_they_cost_little(units, validation, watched, tmp_path):
+    given = [
+        "model.name_or_path=gpt-tiny",
+        "data.train=absent.txt",
+        f"privacy.units={units}",
+        "privacy.target_epsilon=1",
+    ]
+    assert main(["init", str(tmp_path / "new.yaml"), *given, *validation]) == 0
+    config = load_config(tmp_path / "new.yaml")
+    assert (config.privacy.metrics_share, config.data.holdout) == (
+        0.02 * watched,
+        0.01 if watched and not validation else None,
+    )

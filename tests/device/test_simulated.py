@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.processes, pytest.mark.skipif(not shutil.which("g++"),
 
 VERIFY = ["update", "neighbours", "noise", "replicas"]
 LAYOUTS = {
-    "dp=2 sharding=2 stage=3 offload": [*VERIFY, "bad_units", "keyed", "homes"],
+    "dp=2 sharding=2 stage=3 offload": [*VERIFY, "bad_units", "keyed", "homes", "covered"],
     "mp=2 pp=2 recompute": [
         *VERIFY,
         "bad_units",
@@ -29,7 +29,7 @@ LAYOUTS = {
     ],
     "mp=2 pp=2 sp": ["update", "keyed"],
 }
-VARIANTS = ["llama-dpo-lora-user", "bert-head-mean-user", "bert"]
+VARIANTS = ["llama-dpo-lora-user", "bert-head-mean-user", "bert", "mistral"]
 CASES = [
     case
     for layout, scenarios in LAYOUTS.items()

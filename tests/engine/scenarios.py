@@ -16,6 +16,7 @@ from ppdp.data.store import Row, write_store
 from ppdp.engine import optimizer
 from ppdp.models.families import FAMILIES
 from ppdp.placement import box_shape
+from ppdp.privacy.plan import Holdout
 from ppdp.privacy.unit_gradients import Outer
 from ppdp.recipes.base import RECIPES
 from ppdp.run.inputs import load_inputs
@@ -209,6 +210,35 @@ def average(bench, folder):
     return within(max(moved, abs(loss / expected_loss - 1)))
 
 
+def watching(bench, noise):
+    """A trainer with both kinds of covered metrics. It clips some units and not others."""
+    trainer = bench.trainer(bound=2.0, noise=noise)
+    trainer.plan = replace(trainer.plan, metrics_share=0.2, holdout=Holdout(0.5, 1, noise))
+    trainer.held_out = np.arange(1, 24, 3)
+    return trainer
+
+
+def covered(bench, folder):
+    """A step's and a holdout's released values, against each unit taken alone in one process, with the same noise."""
+
+    def released(one, groups):
+        trainer = watching(one, noise=0.01)
+        held = trainer.evaluate_holdout()
+        with mock.patch.object(trainer.optimizer, "step"):
+            noise = trainer.step(checks.NO_UNITS).noised_sums
+            sums = sum(trainer.step(units).noised_sums - noise for units in groups)
+        return np.r_[sums, noise, list(held.values())]
+
+    found = released(bench, [np.arange(9)])
+    if bench.mesh.world.rank:
+        return None
+    config = with_overrides(
+        bench.config.model_copy(update={"parallel": small_config().parallel}), "train.micro_batch_size=1"
+    )
+    expected = released(Bench(config, bench.spec, Mesh(), folder / "alone"), np.arange(9)[:, None])
+    return within(np.abs(found - expected).max())
+
+
 def homes(bench, folder):
     """The optimizer's state stays beside the masters, through changes of the rate and a resume."""
     settings = [f"optimizer.{one}" for one in ("name=adamw", "schedule=linear", "learning_rate=0.01", "ema_decay=0.5")]
@@ -244,7 +274,7 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         update, neighbours, noise, replicas, tiny_batch, empty_batch, bad_units, cancelling, non_private, grad_clip,
-        keyed, average, shared_work,
+        keyed, average, shared_work, covered,
     )
 }  # fmt: skip
 OTHER_SCENARIOS = {scenario.__name__: scenario for scenario in (other_type, homes, one_rank_on_the_host)}

@@ -22,6 +22,8 @@ SEQUENCES = [
     *CACHED,
 ]
 OTHERS = [variant for variant in VARIANTS if variant not in ("gpt", "pretrain")]
+KIN = ["mistral", "ernie4_5", "roberta", "xlm-roberta", "distilbert", "ernie", "qwen3-biases-user"]
+"""They differ from another family only in options, so they meet the axes on fewer processes."""
 
 
 def cases(layout, scenarios=SCENARIOS, variants=("gpt",)):
@@ -44,6 +46,8 @@ LAUNCHES = {
         *cases("sharding=3 stage=3", ["update", "keyed"], [*CACHED, "gpt-blocks", "qwen2-biases"]),
         *cases("sharding=3 stage=3", ["update"], ["dpo", "llama-user", "bert-lora-user"]),
         *cases("sharding=3 stage=3 recompute", ["cancelling"]),
+        *cases("sharding=3 stage=3", ["update"], KIN),
+        *cases("sharding=3 stage=3", ["covered"], ["dpo"]),
         *cases("mp=3"),
         *cases("mp=3 recompute", ["cancelling"]),
         *cases("mp=3", ["update", "non_private", "replicas"], ["qwen3"]),
@@ -52,18 +56,20 @@ LAUNCHES = {
         *cases("mp=3 sp", ["update", "non_private"], SEQUENCES),
         *cases("mp=3 sp recompute", ["cancelling"]),
         *cases("pp=3"),
+        *cases("pp=3", ["covered"], ["llama-dpo-lora-user", "bert-head-mean-user"]),
         *cases("pp=3", ["update"], ["gpt-sft-lora", "llama-user", "bert-head-dropout", "gpt-head-tied"]),
         *cases("pp=3", ["update", "tiny_batch", "non_private", "keyed"], CACHED),
     ],
     4: [
         *cases("pp=4 recompute", CORE),
         *cases("mp=2 pp=2 recompute", CORE),
+        *cases("mp=2 pp=2 recompute", ["update"], KIN),
         *cases("mp=2 pp=2 sp recompute", ["update", "keyed"], ["gpt", "gpt-sft-lora"]),
         *cases("sharding=2 pp=2 stage=2", [*CORE, "other_type"]),
     ],
     24: [
         *cases("dp=2 sharding=2 mp=3 pp=2"),
-        *cases("dp=2 sharding=2 mp=3 pp=2", ["update"], OTHERS),
+        *cases("dp=2 sharding=2 mp=3 pp=2", ["update"], [one for one in OTHERS if one not in KIN]),
         *cases("dp=2 sharding=2 mp=3 pp=2", ["noise", "keyed"], ["gpt-blocks"]),
         *cases("dp=2 sharding=2 mp=3 pp=2 stage=3 sp recompute", ["update"], ["gpt", "llama-dpo-lora-user"]),
     ],

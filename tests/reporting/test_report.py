@@ -1,15 +1,21 @@
+import datetime
 import json
 import math
 import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ppdp
+from ppdp.checkpoint.load import open_checkpoint
+from ppdp.cli.main import main
 from ppdp.config import build_config, dump_config
 from ppdp.errors import CheckpointError
 from ppdp.reporting import charts, render_report, write_report
+from tests.runs import privacy, train
 
 PRIVACY = {
     "enabled": True, "epsilon": 2.99812, "epsilon_including_lost_steps": 2.99812, "delta": 1e-5,
@@ -54,6 +60,21 @@ class Page(HTMLParser):
 
     def handle_data(self, data):
         self.text += data
+
+
+def test_a_page_for_filing(workspace):
+    given = ["data.holdout=0.3", "privacy.metrics_share=0.1", "privacy.budget_file=b.json", "privacy.total_epsilon=3"]
+    assert train(*given, "train.output_dir=<i>other") == train(*given) == 0
+    assert main(["report", "run", "--title", "<b>Tickets</b>", "--description", "Those of <script>May"]) == 0
+    page = Path("run/report.html").read_text()
+    assert not any(tag in page for tag in ("<b>Tickets", "<script", "<i>other")) and "&lt;i&gt;other" in page
+    for expected in (
+        "&lt;b&gt;Tickets", "&lt;script&gt;May", datetime.date.today().isoformat(), f"ppdp {ppdp.__version__}",
+        "Training loss", "Share clipped", "of noise", "Composed", "false alarms", open_checkpoint("run").fingerprint,
+    ):  # fmt: skip
+        assert expected in page
+    assert open_checkpoint("run").fingerprint in (ppdp.merge("run", "out").path / "README.md").read_text()
+    assert 1 < float(re.search(r"at most ([\d.]+)%", page)[1]) < math.exp(privacy()["epsilon"]) + 0.2
 
 
 def test_the_page_states_the_guarantee_and_the_evidence(tmp_path):
@@ -120,7 +141,7 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(tmp_path):
         audit=AUDIT | {"layout": text, "data": text, "model": text, "leakage": AUDIT["leakage"] | {"model": text}},
     )
     page = Page(run)
-    assert page.text.count(text) == 16
+    assert page.text.count(text) == 18
     assert not {"img", "script", "link", "iframe"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert not re.search(r"url\(|@import|https?:", write_report(run).read_text(encoding="utf-8"))
 

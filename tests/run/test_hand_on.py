@@ -108,7 +108,10 @@ def save_adapter(family, classifies=False, bare=False, **options):
 )
 def test_pefts_own_adapter_is_a_model(family, options):
     expected = their_logits(save_adapter(family, **options))
+    Path("base/privacy.json").write_text('{"epsilon": 1, "delta": 1e-5}')
+    Path("theirs/config.yaml").touch()
     assert_close(own_logits("theirs"), expected)
+    assert ppdp.load("theirs").privacy is None
 
 
 @pytest.mark.parametrize(

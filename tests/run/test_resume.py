@@ -6,7 +6,9 @@ import resource
 import shutil
 import signal
 import subprocess
+import uuid
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -235,8 +237,9 @@ def test_nothing_outside_private_depends_on_the_data_but_the_weights(capsys):
     for records in (lines, [line.replace("secret", "hidden words") for line in lines[:30] + lines[:3]]):
         Path("data.jsonl").write_text("".join(records))
         settings = ["privacy.units=40", "optimizer.name=sgd", "optimizer.learning_rate=0"]
-        assert train(*settings, "train.log_private_metrics=true", "data.validation=demo:validation",
-                     "data.max_validation_units=2") == 0  # fmt: skip
+        settings += ["train.log_private_metrics=true", "data.validation=demo:validation", "data.max_validation_units=2"]
+        with mock.patch("ppdp.run.job.uuid", mock.Mock(uuid4=lambda: uuid.UUID(int=0))):  # a launch's name is random
+            assert train(*settings) == 0
         assert main(["merge", "run", "run/merged"]) == 0
         assert Path("run/private").stat().st_mode & 0o077 == 0
         assert "loss" in json.loads(Path("run/private/metrics.jsonl").read_text().splitlines()[0])

@@ -89,6 +89,16 @@ def test_a_run_starts_the_next_stage_as_its_merged_folder_would(family, first, s
     assert base is None or base.name == str(Path("first/step_6").resolve())
 
 
+def test_a_stage_outlives_the_pruning_of_its_start_and_the_moving_of_the_first_base(capsys):
+    stored_model("base", "gpt")
+    first = [*LORA, "train.keep_checkpoints=1", "train.output_dir=first"]
+    assert train(*first, stop_after=2) == train(*LORA, "model.name_or_path=first") == train(*first) == 0
+    assert main(["merge", "run", "expected"]) == 0 and not Path("first/step_4").exists()
+    shutil.move("base", "moved")
+    assert main(["merge", "run", "out"]) == 2 and f"at {Path('base').resolve()}," in capsys.readouterr().err
+    assert main(["merge", "run", "out", "--base", "moved"]) == 0 and same_model("out", "expected")
+
+
 def test_init_asks_the_next_stage_as_the_last_was_asked():
     assert train("recipe=sft", "data.prompt_template=Q {prompt}") == 0
     given = {"recipe": "dpo", "model.name_or_path": "run", "data.train": "data.jsonl", "privacy.noise_multiplier": 1}

@@ -117,4 +117,4 @@ def test_a_later_start_accounts_again_only_for_another_plan(change, accounts):
     with mock.patch.object(PrivacyStatement, "planned", wraps=PrivacyStatement.planned) as planned:
         assert train(change) == 0
     assert train(change, "train.output_dir=unbroken") == 0
-    assert planned.called == accounts and privacy() == privacy("unbroken")
+    assert planned.called == accounts and privacy() | {"launches": []} == privacy("unbroken") | {"launches": []}

@@ -33,7 +33,7 @@ def tensorboard_points():
 def wandb_points():
     from wandb.proto.wandb_internal_pb2 import Record
 
-    (file,), points = Path("run/wandb/latest-run").glob("*.wandb"), []
+    (file,), points = Path("run/private/wandb/latest-run").glob("*.wandb"), []
     content = file.read_bytes()[7:]  # in LevelDB's log format, and shorter than one of its blocks
     while content:
         size = int.from_bytes(content[4:6], "little")

@@ -59,7 +59,8 @@ class PretrainedWeights:
             part.name for name, parts in self._parts.items() for part in parts if layer_of(spec, name).role == "body"
         }
         self.as_adapter: Adapter | None = None
-        if format == "hf" and not config.ppdp.pooling and body.isdisjoint(map(own_name, adapter.tensors)):
+        same_head = config.labels is None or len(config.labels) == len(spec.labels or ())
+        if format == "hf" and same_head and not config.ppdp.pooling and body.isdisjoint(map(own_name, adapter.tensors)):
             terms = {prefix + name.removeprefix(prefix): terms for name, terms in self._terms.items()}
             self.as_adapter = Adapter(adapter.base, adapter.revision, terms)
 

@@ -1,0 +1,52 @@
+"""The total of several runs on the same people."""
+
+import os
+from pathlib import Path
+
+from ppdp.api.printed import Printed
+from ppdp.errors import CheckpointError, ConfigError
+from ppdp.privacy.budget_file import Budget, read_budget
+from ppdp.privacy.spending import Spend, union
+from ppdp.run.sources import statement_at
+from ppdp.run.statement import round_up
+from ppdp.run.totals import Total
+
+
+def budget(*paths: str | os.PathLike[str]) -> Printed:
+    """Totals runs, checkpoints, merged models and budget files, counting the history that they share once.
+
+    `epsilon` is composed by the accountant. It assumes that no run's sample rate, noise or length was chosen from
+    another's results. `epsilon_added`, at `delta_added`, assumes nothing.
+    """
+    if not paths:
+        raise ConfigError("There is nothing to total. Give runs, merged models or a budget file.")
+    files: list[Budget] = []
+    spends: list[Spend] = []
+    warnings = []
+    for path in (Path(one).expanduser() for one in paths):
+        if path.is_file():
+            files.append(read_budget(path))
+            spends += files[-1].spends
+        elif statement := statement_at(path):
+            spends += statement.spends_in_total(str(path.resolve()))
+            apart = [one for one in statement.ancestors() if not one.guaranteed or one.unit != statement.unit]
+            warnings += [f"{path} rests on a run with {one.summary()}, which is not in the total." for one in apart]
+        else:
+            raise CheckpointError(f"{path} has no privacy.json. Give a run, a merged model or a budget file.")
+    total = Total.of(union(spends), min((file.delta for file in files), default=None))
+    cap = min((file.total_epsilon for file in files), default=None)
+    result = Printed(total.model_dump(), total_epsilon=cap, warnings=warnings)
+    result.lines = [
+        f"{'epsilon':>8} {'events':>9} {'noise':>8}  run",
+        *(
+            f"{round_up(run.epsilon):>8} {run.events:>9,} {run.noise_multiplier:>8.4g}  {run.name}"
+            for run in total.runs
+        ),
+        "",
+        f"Composed  epsilon {round_up(total.epsilon)} at delta {total.delta:g} for each {total.unit}, if no run's "
+        "sample rate, noise or length was chosen from another's results",
+        f"Added     epsilon {round_up(total.epsilon_added)} at delta {total.delta_added:g}, which assumes nothing",
+        *([f"Cap       epsilon {cap:g}. The totals include what is reserved"] if cap else []),
+        *(f"Warning: {warning}" for warning in warnings),
+    ]
+    return result

@@ -1,0 +1,1 @@
+"""Searches among settings within one budget."""
