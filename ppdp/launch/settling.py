@@ -117,7 +117,9 @@ def settle(
         )
     taken = 0
     if plan.holdout and not round:
-        taken = evaluations_until(config, plan.noise_block, step)
+        rows = rows_until(history.folder / METRICS_FILE, step) if history else []
+        shown = sum("eval_loss" in row for row in rows)  # an earlier last step had one, due or not
+        taken = max(evaluations_until(config, plan.noise_block, step), shown)
         planned = taken + evaluations_after(config, plan.noise_block, step, plan.steps)
         plan = with_evaluations(plan, plan.holdout.evaluations if finished else planned, plan.holdout.noise_multiplier)
 

@@ -51,7 +51,8 @@ class Reservation:
                 [spend],
                 {"training": taken - before},
                 place=self._place,
-                ended=lambda one: one.spend.launch == self._resumed,
+                # A false start gives its plan back. If that loop lives, it reserves again before its first step.
+                ended=lambda one: one.spend.launch == self._resumed or (one.place == self._place and not one.taken),
             )
         except PrivacyError:
             if not (may_wait and any(one.place == self._place and 0 < one.taken < one.spend.count for one in entries)):

@@ -148,7 +148,8 @@ class PrivacyStatement(BaseModel):
             "epsilon": max(self.epsilon or 0, own),
             "epsilon_including_lost_steps": max(self.epsilon_including_lost_steps or 0, own, of_all),
         }
-        return self.model_copy(update=update)
+        corpora = [one.model_copy(update={"epsilon": max(one.epsilon, own)}) for one in self.corpora]
+        return self.model_copy(update=update | ({"corpora": corpora} if corpora else {}))
 
     def chosen_in(self, run: "PrivacyStatement") -> "PrivacyStatement":
         """For the step that `run` found best. That choice rests on all of the run's steps."""

@@ -20,11 +20,13 @@ class Trial(BaseModel):
 
 
 class Search(BaseModel):
-    """A search that is run again must have the same `settings`, `metric` and trials."""
+    """A search that is run again must have the same `settings`, `metric`, `sampling` and trials."""
 
     id: str
     settings: dict[str, Any]
     metric: str
+    sampling: tuple[Size, Amount, Size]
+    """The units, the sample rate and the winner's steps."""
     split: str | None
     noise_multiplier: Amount
     noise_block: Size

@@ -74,8 +74,12 @@ class Tuner:
             raise ConfigError("Under privacy.unit: sequence, another model may cut other windows. Try other keys.")
         check_devices(config)
         self.run.check()
-        for trial in self._trials:
-            load_inputs(with_overrides(config, trial), weights=False)
+        spent = [load_inputs(with_overrides(config, trial), weights=False).already_spent() for trial in self._trials]
+        if any(one != spent[0] for one in spent):
+            raise ConfigError(
+                "These starting models have spent different privacy, and the winner would state only its own. "
+                "Start every trial from the same private model, or all from public ones."
+            )
         first = with_overrides(config, self._trials[0], {"train.best_metric": self._metric})
         with scratch_folder() as scratch:
             unused = RunFolder(scratch / "run")
@@ -88,6 +92,9 @@ class Tuner:
 
     def _settings(self) -> dict[str, Any]:
         return jsonable(result_settings(self.config))
+
+    def _sampling(self) -> tuple[int, float, int]:
+        return self._own_plan.units, self._own_plan.sample_rate, self._own_plan.steps
 
     def _earlier(self) -> Search | None:
         if not (path := self.run.path / TUNE_FILE).exists():
@@ -107,6 +114,11 @@ class Tuner:
                 f"{self.run.path} holds a search with other settings or values to try. Restore them to go on, or "
                 "choose a new train.output_dir."
             )
+        if found.sampling != self._sampling():
+            raise CheckpointError(
+                f"The training data has changed since the search in {self.run.path} began. Restore it to go on, or "
+                "choose a new train.output_dir."
+            )
         return found
 
     def _new(self) -> Search:
@@ -117,6 +129,7 @@ class Tuner:
             id=launches.new_id(),
             settings=self._settings(),
             metric=self._metric,
+            sampling=self._sampling(),
             split=launches.split_of(self.config),
             noise_multiplier=plan.noise_multiplier,
             noise_block=plan.noise_block,
@@ -211,12 +224,11 @@ class Tuner:
             winner = Path(load_config(self.run.path / CONFIG_FILE).train.resume_from or "")
             folders[self.run.path] = folders.pop(self._folder(int(winner.name) - 1))
         for folder, trial in folders.items():
-            if any(map(math.isnan, trial.scores.values())):  # what it did not take is not made up for
-                continue
-            step = max(_newest_step(folder), self.rungs[-2].step if folder == self.run.path else 0)
+            diverged = [step for step, score in trial.scores.items() if math.isnan(score)]  # its round was paid for
+            step = max(_newest_step(folder), self.rungs[-2].step if folder == self.run.path else 0, *diverged)
             attempts = Ledger(folder / LEDGER_FILE).steps_taken
             if step < self._own_plan.steps:
-                lost["training"] += (charged_steps(attempts, step, block, False) - step) // block
+                lost["training"] += max(charged_steps(attempts, step, block, False) - step, 0) // block
             lost["holdout"] += max(
                 Ledger(folder / EVALUATIONS_FILE).steps_taken - sum(one.step <= step for one in self.rungs), 0
             )

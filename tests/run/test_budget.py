@@ -134,6 +134,7 @@ def test_make_private_counts_resumes_and_is_refused():
             optimizer.step()
         return optimizer.state_dict()
 
+    start()  # takes no step
     state = steps(*(first := start()), 2)
     steps(*first, 1)
     with pytest.raises(ppdp.PrivacyError, match="past its cap"):

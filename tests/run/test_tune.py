@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 
 import ppdp
 from ppdp.cli.main import main
+from ppdp.errors import CheckpointError
 from ppdp.run.metrics import read_metrics
+from ppdp.training.divergence import DIVERGED, DivergenceError
 from ppdp.training.trainer import Trainer
 from ppdp.tuning.halving import rungs_for, total_steps
 from tests.privacy.references import assert_agrees_with_prv
-from tests.runs import KEYED, Crash, after_step, difference, privacy, tensors
+from tests.runs import KEYED, Crash, after_step, difference, privacy, tensors, train
 
 pytestmark = pytest.mark.usefixtures("workspace")
 GIVEN = ["data.holdout=0.3", "train.max_steps=8", "privacy.target_epsilon=2"]
@@ -104,6 +106,30 @@ def test_a_search_resumes_after_stops_and_crashes_and_counts_what_it_lost():
     assert_agrees_with_prv(
         result["epsilon_including_lost_steps"], [(result["sample_rate"], result["noise_multiplier"], 19)], 1e-3
     )
+
+
+@pytest.mark.slow
+def test_what_a_diverged_trial_lost_hides_no_later_loss_and_other_data_is_refused():
+    def tune():
+        return ppdp.tune("run.yaml", [*GIVEN, "train.save_steps=4"], tries={"optimizer.learning_rate": [0.1, 0.03]})
+
+    with pytest.raises(Crash), after_step(3, mock.Mock(side_effect=Crash)):
+        tune()
+    with pytest.raises(Crash), after_step(4, mock.Mock(side_effect=[DivergenceError(DIVERGED), Crash])):
+        tune()
+    stated, rows = privacy(), Path("data.jsonl").read_text()
+    Path("data.jsonl").write_text("\n".join(rows.splitlines()[:-3]))
+    with pytest.raises(CheckpointError, match="data has changed since the search"):
+        tune()
+    assert privacy() == stated
+    Path("data.jsonl").write_text(rows)
+    assert tune()["total_steps"] == 12 and ppdp.budget("run")["runs"][0]["events"] == 12 + 3 + 4
+
+
+def test_starting_models_with_other_private_histories_are_refused():
+    assert train("train.output_dir=a") == train("train.output_dir=b") == 0
+    with pytest.raises(ppdp.ConfigError, match="spent different privacy"):
+        ppdp.tune("run.yaml", [*GIVEN, "model.sizes={}"], tries={"model.name_or_path": ["a", "b"]})
 
 
 @pytest.mark.processes

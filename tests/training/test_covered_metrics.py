@@ -142,6 +142,24 @@ def test_an_evaluation_that_a_crash_repeats_counts_and_their_number_cannot_chang
     assert ppdp.budget("run")["epsilon"] == pytest.approx(spent["epsilon_including_lost_steps"])
 
 
+@pytest.mark.slow
+def test_a_run_that_is_extended_keeps_the_evaluation_of_its_old_last_step():
+    settings = ["data.holdout=0.3", "train.eval_steps=50"]
+    assert train(*settings) == train(*settings, "train.max_steps=7") == 0
+    spent = privacy()
+    assert spent["holdout"]["evaluations"] == 2
+    assert_agrees_with_prv(spent["epsilon"], [(1, spent["holdout"]["noise_multiplier"], 2)], 1e-3)
+
+
+def test_a_lightly_sampled_corpus_states_what_its_held_out_units_spend():
+    for name in "ab":
+        Path(f"{name}.txt").write_text("".join(f"{name} {number}\n" for number in range(60)))
+    weighted = "data.train=[{path: a.txt, weight: 9}, {path: b.txt, weight: 1}]"
+    assert train(weighted, "recipe=pretrain", "data.holdout=0.3") == 0
+    spent = privacy()
+    assert min(one["epsilon"] for one in spent["corpora"]) == spent["holdout"]["epsilon"] > 0.9 * spent["epsilon"]
+
+
 def test_a_key_does_not_go_on_where_other_users_are_held_out(refused):
     assert train(*HELD, KEYED, "privacy.unit=user", stop_after=2) == 0
     rows = map(json.loads, Path("data.jsonl").read_text().splitlines())
