@@ -16,7 +16,7 @@ from tests.reporting.test_report import AUDIT, VERIFY, make_run
 pytestmark = pytest.mark.slow
 
 CANARIES = ["--canaries=128", "--people=0"]
-TINY = ["--canaries=32", "--canary-steps=2", "--people=2", "--candidates=10", "--detail-steps=2"]
+TINY = ["--canaries=32", "--guesses=16", "--canary-steps=2", "--people=2", "--candidates=10", "--detail-steps=2"]
 NARROW = ["model.sizes.hidden_size=24", "model.sizes.num_layers=1"]
 
 
