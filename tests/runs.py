@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -102,6 +103,14 @@ def difference(first, second):
 
 def privacy(run="run"):
     return json.loads(Path(run, "privacy.json").read_text())
+
+
+def guarantee(run="run"):
+    """privacy.json with its launches added up, since their names are random."""
+    found, events = privacy(run), Counter()
+    for spend in found["launches"]:
+        events[spend["side"], spend["sample_rate"], spend["noise_multiplier"]] += spend["count"]
+    return found | {"launches": events}
 
 
 def logged_steps(path="run/metrics.jsonl"):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.engine.scenarios import run_cases
-from tests.runs import ROOT, difference, on_ranks, privacy
+from tests.runs import ROOT, difference, guarantee, on_ranks
 from tools.simulate_device import COUNTS, device_variables
 
 pytestmark = [pytest.mark.processes, pytest.mark.skipif(not shutil.which("g++"), reason="the device is built by g++")]
@@ -85,7 +85,7 @@ def test_whole_jobs_end_as_they_do_on_the_cpu(tmp_path):
         return ([json.loads(line) for line in (folder / name).read_text().splitlines()] for folder in (device, cpu))
 
     for run in ("writer", "classifier"):
-        assert difference(device / run, cpu / run) < 1e-4 and privacy(device / run) == privacy(cpu / run)
+        assert difference(device / run, cpu / run) < 1e-4 and guarantee(device / run) == guarantee(cpu / run)
         found, expected = (json.loads((folder / f"{run}.json").read_text())["loss"] for folder in (device, cpu))
         assert found == pytest.approx(expected, rel=1e-4)
     for name in ("predicted.jsonl", "generated.jsonl"):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import KEYED, Command, difference, launcher, privacy, train
+from tests.runs import KEYED, Command, difference, guarantee, launcher, train
 
 pytestmark = pytest.mark.processes
 
@@ -58,7 +58,7 @@ def test_two_hosts_train_as_one_process_does(hosts):
     for status, output in launch(hosts, [[KEYED, "parallel.pp_degree=2"]] * 2):
         assert status == 0, output
     assert train(KEYED, "train.output_dir=alone") == 0
-    assert difference("run", "alone") < 1e-4 and privacy() == privacy("alone")
+    assert difference("run", "alone") < 1e-4 and guarantee() == guarantee("alone")
 
 
 def test_hosts_that_do_not_share_the_folder_both_say_so(hosts):

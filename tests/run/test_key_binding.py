@@ -17,7 +17,7 @@ from ppdp.released import stored_form
 from ppdp.run import key_binding
 from ppdp.run.changes import result_settings
 from tests.checkpoint.saving import edit_manifest
-from tests.runs import KEYED, crash, difference, privacy, tensors, train
+from tests.runs import KEYED, crash, difference, guarantee, privacy, tensors, train
 
 pytestmark = [pytest.mark.usefixtures("workspace"), pytest.mark.slow]
 FROM_COPY = ["train.resume_from=copies/one", "train.output_dir=other"]
@@ -60,7 +60,7 @@ def test_a_checkpoint_copied_alone_proves_its_key_and_its_run(refused, capsys):
     refused([KEYED, other_data(), *FROM_COPY], "training data")
     refused([KEYED, "optimizer.learning_rate=1", *FROM_COPY], "optimizer.learning_rate")
     assert train(KEYED, *FROM_COPY) == 0 and "Warning" not in capsys.readouterr().out
-    assert difference("other", "run") < 1e-4 and privacy("other") == privacy()
+    assert difference("other", "run") < 1e-4 and guarantee("other") == guarantee()
 
 
 def test_neither_another_runs_checkpoint_nor_its_seal_passes_in_this_folder(refused):

@@ -6,7 +6,7 @@ import pytest
 
 from ppdp.checkpoint.load import list_checkpoints
 from tests.launch.lifecycle_ranks import take_legs
-from tests.runs import KEYED, difference, logged_steps, on_ranks, privacy, train, write_inputs
+from tests.runs import KEYED, difference, guarantee, logged_steps, on_ranks, train, write_inputs
 
 pytestmark = pytest.mark.processes
 
@@ -60,7 +60,7 @@ def test_growing_and_shrinking_end_at_the_weights_and_epsilon_of_an_unbroken_run
     assert [path.name for path in list_checkpoints(broken)] == [f"step_{step + 1}" for step in range(STEPS)]
     assert difference(broken, unbroken) < 1e-4
     assert difference(broken / f"step_{STEPS - 1}", unbroken) > 1e-2  # one step is far more than that
-    assert privacy(broken) == privacy(unbroken)
+    assert guarantee(broken) == guarantee(unbroken)
     for log in ("metrics.jsonl", "private/metrics.jsonl"):
         assert logged_steps(broken / log) == logged_steps(unbroken / log)
 
