@@ -10,6 +10,7 @@ from ppdp.errors import ConfigError
 from ppdp.launch.stop_signals import handlers_kept
 from ppdp.run.statement import PrivacyStatement
 from ppdp.tuning.search import Tuner
+from ppdp.tuning.terms import agree_terms
 
 
 def tune(config: ConfigSource, overrides: Overrides = (), *, tries: Mapping[str, Sequence[Any]]) -> Printed:
@@ -20,11 +21,12 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, tries: Mapping[str,
     """
     if Launch.from_environment():
         raise ConfigError("A search starts its own processes. Run `ppdp tune` without Paddle's launcher.")
-    tuner = Tuner(settings := load_config(config, overrides), tries)
+    terms, search = agree_terms(load_config(config, overrides), tries)
+    tuner = Tuner(terms, search)
     with handlers_kept(True):
         finished = tuner.finish()
-    search, folder, plan = tuner.search, tuner.run.path, tuner.plan
-    spent = PrivacyStatement.read(folder) or tuner.statement
+    search, folder, plan = tuner.search, terms.run.path, terms.plan
+    spent = PrivacyStatement.read(folder) or terms.statement
     result = Printed(
         best=None if search.best is None else search.trials[search.best].overrides,
         run=str(folder),
@@ -37,7 +39,7 @@ def tune(config: ConfigSource, overrides: Overrides = (), *, tries: Mapping[str,
         total_steps=plan.steps,
         metric=search.metric,
         trials=[trial.model_dump() for trial in search.trials],
-        exit_status=0 if finished else settings.train.stop_status,
+        exit_status=0 if finished else terms.config.train.stop_status,
     )
     rows = search.rows()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -20,7 +20,7 @@ class Trial(BaseModel):
 
 
 class Search(BaseModel):
-    """A search that is run again must have the same `settings`, `metric`, `sampling` and trials."""
+    """A search that is run again must have the same `question` and `sampling`."""
 
     id: str
     settings: dict[str, Any]
@@ -35,6 +35,10 @@ class Search(BaseModel):
     """The events on each side that were planned or lost."""
     trials: list[Trial]
     best: Size | None = None
+
+    @property
+    def question(self) -> tuple[object, ...]:
+        return self.settings, self.metric, [trial.overrides for trial in self.trials]
 
     def rows(self) -> list[list[str]]:
         """A table, with its header."""

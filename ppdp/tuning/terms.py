@@ -1,0 +1,133 @@
+"""All that a search fixes before its first step, and all that can refuse it. Nothing here writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from pathlib import Path
+from typing import Any
+
+from ppdp.backend.devices import check_devices
+from ppdp.config import Config, with_overrides
+from ppdp.errors import CheckpointError, ConfigError
+from ppdp.files import jsonable, load_model, scratch_folder
+from ppdp.launch.settling import Settled, check_setup, settle
+from ppdp.models.spec import ModelSpec
+from ppdp.privacy.plan import PrivacyPlan, calibrated, with_evaluations
+from ppdp.recipes import recipe_kind
+from ppdp.run import launches
+from ppdp.run.changes import result_settings
+from ppdp.run.folder import CONFIG_FILE, RunFolder
+from ppdp.run.inputs import load_inputs
+from ppdp.run.statement import PrivacyStatement, SearchStatement
+from ppdp.run.tokens import tokens_to_plan
+from ppdp.tuning.halving import Rung, rungs_for, total_steps, trials_of
+from ppdp.tuning.record import TUNE_FILE, Search, Trial
+
+_ELSEWHERE = "Restore {} to go on, or choose a new train.output_dir."
+
+
+@dataclass(frozen=True)
+class Terms:
+    """`plan` and `statement` are those of the whole search, as if it were one run."""
+
+    config: Config
+    run: RunFolder
+    rungs: list[Rung]
+    plan: PrivacyPlan
+    statement: PrivacyStatement
+    spec: ModelSpec
+    warnings: list[str]
+
+    @property
+    def winner_steps(self) -> int:
+        return self.rungs[-1].step
+
+    def folder(self, trial: int) -> Path:
+        return self.run.path / "trials" / str(trial + 1)
+
+
+def agree_terms(config: Config, tries: Mapping[str, Sequence[Any]]) -> tuple[Terms, Search]:
+    """With the search so far, whose noise holds if it has begun."""
+    run, trials = RunFolder(config.train.output_dir), [_typed(config, one) for one in trials_of(tries)]
+    metric = config.train.best_metric or ("eval_accuracy" if recipe_kind(config).target == "label" else "eval_loss")
+    _check(config, run, trials)
+    first = _dry_run(with_overrides(config, trials[0], {"train.best_metric": metric}), run)
+    own = first.job.plan
+    rungs = rungs_for(len(trials), own.steps, own.noise_block)
+    plan, evaluations = replace(own, steps=total_steps(rungs)), sum(rung.trials for rung in rungs)
+    asked = Search(
+        id=launches.new_id(),
+        settings=jsonable(result_settings(config)),
+        metric=metric,
+        sampling=(own.units, own.sample_rate, own.steps),
+        split=launches.split_of(config),
+        noise_multiplier=own.noise_multiplier,
+        noise_block=own.noise_block,
+        holdout_noise=None,
+        trials=[Trial(overrides=one) for one in trials],
+    )
+    search = search_so_far(run, asked) or _with_noise(asked, plan, evaluations, config.privacy.target_epsilon)
+    plan = with_evaluations(replace(plan, noise_multiplier=search.noise_multiplier), evaluations, search.holdout_noise)
+    whole = {"search": SearchStatement(trials=len(trials), total_steps=plan.steps), "planned_steps": own.steps}
+    statement = PrivacyStatement.planned(plan, config.privacy.key_file is not None, []).model_copy(update=whole)
+    return Terms(config, run, rungs, plan, statement, first.inputs.source.spec, first.warnings), search
+
+
+def search_so_far(run: RunFolder, asked: Search) -> Search | None:
+    """The folder's own, which must be the one that is `asked` for."""
+    if not (path := run.path / TUNE_FILE).exists():
+        if (run.path / CONFIG_FILE).exists():
+            raise CheckpointError(f"{run.path} holds a run that is no search. Choose a new train.output_dir.")
+        return None
+    try:
+        found = load_model(path, Search)
+    except ValueError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
+    if found.question != asked.question:
+        raise CheckpointError(
+            f"{run.path} holds a search with other settings or values to try. {_ELSEWHERE.format('them')}"
+        )
+    if found.sampling != asked.sampling:
+        raise CheckpointError(
+            f"The training data has changed since the search in {run.path} began. {_ELSEWHERE.format('it')}"
+        )
+    return found
+
+
+def _typed(config: Config, overrides: dict[str, Any]) -> dict[str, Any]:
+    """As the settings read them, so that 1e-3 is a number."""
+    values = with_overrides(config, overrides).model_dump()
+    return jsonable({key: reduce(dict.__getitem__, key.split("."), values) for key in overrides})
+
+
+def _check(config: Config, run: RunFolder, trials: list[dict[str, Any]]) -> None:
+    if len(set(map(repr, trials))) < len(trials):
+        raise ConfigError("Two trials have the same settings. Give each one once.")
+    if not (config.data.holdout or config.data.validation):
+        raise ConfigError("A search needs something to compare its trials on. Set data.holdout, such as 0.1.")
+    if config.train.resume_from:
+        raise ConfigError("A search starts anew. Give that run as model.name_or_path, not as train.resume_from.")
+    if config.privacy.unit == "sequence" and any(key.startswith("model.") for key in trials[0]):
+        raise ConfigError("Under privacy.unit: sequence, another model may cut other windows. Try other keys.")
+    check_devices(config)
+    run.check()
+    spent = [load_inputs(with_overrides(config, trial), weights=False).already_spent() for trial in trials]
+    if any(one != spent[0] for one in spent):
+        raise ConfigError(
+            "These starting models have spent different privacy, and the winner would state only its own. "
+            "Start every trial from the same private model, or all from public ones."
+        )
+
+
+def _dry_run(trial: Config, run: RunFolder) -> Settled:
+    """As a new run with no budget file, whatever the search has done already."""
+    with scratch_folder() as scratch:
+        unused = {"train.output_dir": scratch / "run", "privacy.budget_file": None, "privacy.total_epsilon": None}
+        tokens = partial(tokens_to_plan, run=run)
+        return settle(with_overrides(trial, unused), check_setup(trial), RunFolder(scratch / "run"), tokens, dry=True)
+
+
+def _with_noise(search: Search, whole: PrivacyPlan, evaluations: int, target: float | None) -> Search:
+    plan = with_evaluations(calibrated(whole, target) if whole.enabled and target else whole, evaluations)
+    holdout_noise = plan.holdout.noise_multiplier if plan.holdout else None
+    return search.model_copy(update={"noise_multiplier": plan.noise_multiplier, "holdout_noise": holdout_noise})
