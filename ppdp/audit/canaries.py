@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import logsumexp
 
 from ppdp.audit.gaussian_bound import gaussian_estimate, gaussian_lower_bound
 from ppdp.audit.lower_bound import CONFIDENCE, count_correct, epsilon_lower_bound
@@ -39,16 +38,14 @@ class Outcome:
     scores: np.ndarray
     """On rank 0. Higher means more likely included; they are made without a look at `included`."""
     included: np.ndarray
-    linear: tuple[np.ndarray, float] | None = None
-    """Scores that are sums of the noise, and the share of a canary's whole shift that they can show."""
+    gaussian: bool = False
+    """Whether a score is its canary's shift plus a sum of the noise."""
 
     def figures(self, guesses: int) -> dict[str, Any]:
         plan, canaries = self.plan, len(self.scores)
         correct, unsampled = count_correct(self.scores, self.included, guesses), plan.mechanism.terms(0)[0] == 1
         bound = gaussian_lower_bound if unsampled else epsilon_lower_bound
-        estimates = (
-            gaussian_estimate(self.linear[0], self.included, self.linear[1], plan.delta) if self.linear else None
-        )
+        estimates = gaussian_estimate(self.scores, self.included, plan.delta) if self.gaussian else None
         return {
             "epsilon_lower_bound": bound(canaries, guesses, correct, plan.delta),
             "epsilon_estimate": estimates and estimates[0],
@@ -136,29 +133,30 @@ def attack_by_gradient(target: Target, count: int, steps: int) -> Outcome:
     plan = replace(plan, max_grad_norm=bound)
     move = _FARTHEST_MOVE / (plan.steps + plan.relative_step_noise * math.sqrt(plan.steps * sizes.hidden_size))
     config = with_optimizer(config, "sgd", move * plan.batch_size / bound, "constant")
-    trainer = replace(target, config=config).trainer((canaries[i] for i in np.flatnonzero(included)), plan)
+    trainer = replace(target, config=config).trainer(canaries, plan)
 
     directions = np.zeros((count, sizes.hidden_size))
     for start in range(0, count * (mesh.world.rank == 0), _AT_ONCE):
         directions[start : start + _AT_ONCE] = gradient(start, _AT_ONCE)[TIED_WEIGHT][:count][start : start + _AT_ONCE]
     directions /= np.maximum(np.linalg.norm(directions, axis=1, keepdims=True), 1e-300)
-    table, pushes = bench.weights[TIED_WEIGHT].astype(np.float64), []
-    for _ in range(plan.steps):
-        trainer.step()
+    table = bench.weights[TIED_WEIGHT].astype(np.float64)
+    pushes, drawn = np.zeros((2, plan.steps, count))
+    for step in range(plan.steps):
+        # Those that are out are drawn too. So the steps of a canary hide its coin, and the attacker may know them.
+        units = trainer.randomness.sample(plan, step + 1, count)
+        drawn[step, units] = 1
+        trainer.step(units[included[units]])
         table, before = bench.whole_weights(trainer)[TIED_WEIGHT].astype(np.float64), table
         moved = (before - table)[:count] / move
-        pushes.append(((moved - moved.mean(0)) * directions).sum(1))  # a softmax moves all rows alike
-    scores, linear, efficiency = score_pushes(np.array(pushes), plan)
-    return Outcome(plan, scores, included, (linear, efficiency))
+        pushes[step] = ((moved - moved.mean(0)) * directions).sum(1)  # a softmax moves all rows alike
+    return Outcome(plan, score_pushes(pushes, drawn, plan), included, gaussian=True)
 
 
-def score_pushes(pushes: np.ndarray, plan: PrivacyPlan) -> tuple[np.ndarray, np.ndarray, float]:
-    """From how far each step moved along each canary: likelihood ratios, linear scores, and those scores' efficiency.
+def score_pushes(pushes: np.ndarray, drawn: np.ndarray, plan: PrivacyPlan) -> np.ndarray:
+    """The likelihood ratio's statistic, from how far each step moved along each canary, and the steps that drew it.
 
-    The public encoder makes a block's noise independent again. A canary is at an unknown one of its steps.
+    The public encoder makes a block's noise independent again.
     """
     encoder = np.linalg.inv(block_decoder(plan.noise_block, plan.steps))
-    by_place = encoder.T @ encoder @ pushes.reshape(-1, plan.noise_block, pushes.shape[1])
-    variance = max(plan.gradient_multiplier, 0.05) ** 2
-    ratios = logsumexp(by_place / variance, axis=1).sum(0)
-    return ratios, by_place.mean(1).sum(0), float(np.linalg.norm(encoder.mean(1)))
+    seen, expected = (encoder @ one.reshape(-1, plan.noise_block, one.shape[1]) for one in (pushes, drawn))
+    return (seen * expected).sum((0, 1))

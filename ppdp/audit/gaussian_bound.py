@@ -43,10 +43,10 @@ def gaussian_lower_bound(canaries: int, guesses: int, correct: int, delta: float
     return _epsilon(ruled_out, delta)
 
 
-def gaussian_estimate(scores: np.ndarray, included: np.ndarray, efficiency: float, delta: float) -> tuple[float, float]:
+def gaussian_estimate(scores: np.ndarray, included: np.ndarray, delta: float) -> tuple[float, float]:
     """From how far the included canaries' mean score lies above the others': the estimate, and a cautious one.
 
-    Neither is a bound, since they take the scores to be Gaussian. `efficiency` is the share of the shift that they see.
+    Neither is a bound, since they take the scores to be Gaussian.
     """
     inside, outside = scores[included], scores[~included]
     if min(len(inside), len(outside)) < 3 or not outside.std() > 0:
@@ -55,4 +55,4 @@ def gaussian_estimate(scores: np.ndarray, included: np.ndarray, efficiency: floa
     doubt = (1 - ESTIMATE_CONFIDENCE) / 2
     gap_error = math.sqrt(inside.var(ddof=1) / len(inside) + spread**2 / len(outside))
     least = (gap + _NORMAL.inv_cdf(doubt) * gap_error) / spread * math.sqrt(chi2.ppf(doubt, freedom) / freedom)
-    return _epsilon(gap / spread / efficiency, delta), _epsilon(least / efficiency, delta)
+    return _epsilon(gap / spread, delta), _epsilon(least, delta)

@@ -19,6 +19,7 @@ from ppdp.engine.optimizer import PrivateShardingOptimizer
 from ppdp.engine.randomness import Randomness
 from ppdp.kernels.plain import add_term
 from ppdp.placement import box_shape, whole_box
+from ppdp.privacy.mechanisms import BlockGaussian
 from ppdp.privacy.unit_gradients import Lookup
 from ppdp.run.inputs import load_inputs
 from ppdp.verification import checks
@@ -44,6 +45,10 @@ def no_noise(patch, mesh):
 
 def halved_noise(patch, mesh):
     wrap(patch, PrivateShardingOptimizer, "_noise", lambda noise, self, piece: noise(self, piece) / 2)
+
+
+def every_step_of_a_block(patch, mesh):
+    patch.setattr(BlockGaussian, "sample", lambda self, key, step, units: np.arange(units))
 
 
 def same_noise_on_two_shards(patch, mesh):

@@ -97,11 +97,19 @@ def test_the_audit_comes_near_a_sound_claim_and_catches_a_halved_noise(ppdp, mon
     status, out, _ = ppdp(*audit, f"privacy.noise_block={block}")
     result = json.loads(out)
     assert status == 0 and result["epsilon_estimate"] == pytest.approx(8, abs=1) and result["noise_block"] == block
-    assert (4 if block == 1 else 3) <= result["epsilon_lower_bound"] < 8
+    assert 4 <= result["epsilon_lower_bound"] < 8
     faults.halved_noise(monkeypatch, None)
     status, out, errors = ppdp(*audit, f"privacy.noise_block={block}")
     assert status == 1 and "AUDIT FAILED" in errors and json.loads(out)["cautious_estimate"] > 12
-    assert block > 1 or json.loads(out)["epsilon_lower_bound"] > 8
+    assert json.loads(out)["epsilon_lower_bound"] > 8
+
+
+def test_a_unit_at_several_steps_of_a_block_refutes_the_claim(ppdp, monkeypatch):
+    audit = "audit", "c.yaml", *CANARIES, "privacy.noise_block=16", "privacy.target_epsilon=2"
+    assert ppdp(*audit)[0] == 0
+    faults.every_step_of_a_block(monkeypatch, None)
+    status, out, _ = ppdp(*audit)
+    assert status == 1 and "AUDIT FAILED" in out
 
 
 def test_a_claim_out_of_reach_and_a_stand_in_model_are_named(ppdp):
@@ -166,9 +174,9 @@ def test_report_names_evidence_that_it_cannot_read(ppdp, tmp_path, flag):
 
 def test_a_stopped_audit_leaves_no_scratch_folder(ppdp, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(Trainer, "step", lambda self: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(Trainer, "step", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert ppdp("audit", "c.yaml", *TINY)[0] == 130
-    assert not list(tmp_path.glob("ppdp-audit-*"))
+    assert not list(tmp_path.glob("ppdp-*"))
 
 
 def test_a_pooled_head_with_correlated_noise_is_audited_and_verified(ppdp):

@@ -61,7 +61,7 @@ def test_the_gaussian_tests_near_their_known_ceilings_and_seldom_accuse_a_sound_
     for _ in range(100):
         scores = (included := rng.random(2000) < 0.5) * shift + rng.normal(size=2000)
         bound = gaussian_lower_bound(2000, 500, count_correct(scores, included, 500), 1e-5)
-        found.append((bound, *gaussian_estimate(scores, included, 1, 1e-5)))
+        found.append((bound, *gaussian_estimate(scores, included, 1e-5)))
     bounds, estimates, cautious = np.transpose(found)
     assert np.median(bounds) == pytest.approx(ceiling, rel=0.12) and max(*bounds, *cautious) < epsilon
     assert np.median(estimates) == pytest.approx(epsilon, rel=0.06)
