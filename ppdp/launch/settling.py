@@ -23,7 +23,6 @@ from ppdp.run.folder import CONFIG_FILE, RunFolder
 from ppdp.run.inputs import Inputs, load_inputs, plan_privacy
 from ppdp.run.job import Job, Round
 from ppdp.run.key_binding import RunIdentity, bind_key
-from ppdp.run.ledger import charged_steps
 from ppdp.run.metrics import METRICS_FILE, rows_until
 from ppdp.run.sources import base_for
 from ppdp.run.statement import PrivacyStatement
@@ -70,11 +69,7 @@ def settle(
     config = _with_revision(resume.with_token_rules(config, history), history)
     inputs = _inputs_at_hand(config) if light else load_inputs(config)
     if history:
-        changes.check_settings(history.settings, config, history.folder, saved=bool(start), finished=False)
-    if start and history and history.folder == run.path:
-        _check_same_best(config, run)
-    if start and start.state.model != inputs.source.spec.to_json():
-        raise CheckpointError(f"{start.path} holds another model than model.name_or_path. {changes.NEW_RUN}")
+        _check_same_run(config, inputs, run, start, history)
 
     tokens = tokens_for(config, inputs)
     if (config.train.best_metric or round) and tokens.private_validation:
@@ -96,30 +91,20 @@ def settle(
         if before is None and not (key and start and start.seal):
             missing = history.folder / changes.DIGESTS_FILE
             warnings.append(f"{missing} is missing, so the data cannot be compared with the earlier run's.")
+
     binding, identity = None, RunIdentity(config, digests["data"], digests["weights"], plan.noise_multiplier)
-    same_streams = False
+    same_streams = finished = False
     if key:
         binding, notes = bind_key(identity, key, start, digests.get("key_check"))
         warnings, same_streams = warnings + notes, bool(start) and not notes
-    finished = False
     if start and history:
         plan = plan.resumed(step, history.spent.restarted_blocks, same_streams or step >= plan.steps)
-        if (
-            finished := step >= plan.steps
-            or Best(config, run.path, rows_until(run.path / METRICS_FILE, step)).exhausted
-        ):
-            changes.check_settings(history.settings, config, history.folder, saved=True, finished=True)
-
-    if history and history.spent.search and not (round or finished):
-        raise CheckpointError(
-            f"{history.folder} belongs to a search, whose steps were fixed beforehand. To finish that, run `ppdp tune` "
-            "again. To train further, give it as model.name_or_path of a new run."
-        )
+        finished = step >= plan.steps or Best(config, run.path, rows_until(run.path / METRICS_FILE, step)).exhausted
+    if history:
+        _check_may_go_on(config, plan, history, finished, round)
     taken = 0
     if plan.holdout and not round:
-        rows = rows_until(history.folder / METRICS_FILE, step) if history else []
-        shown = sum("eval_loss" in row for row in rows)  # an earlier last step had one, due or not
-        taken = max(evaluations_until(config, plan.noise_block, step), shown)
+        taken = _evaluations_taken(config, plan, history, step)
         planned = taken + evaluations_after(config, plan.noise_block, step, plan.steps)
         plan = with_evaluations(plan, plan.holdout.evaluations if finished else planned, plan.holdout.noise_multiplier)
 
@@ -139,14 +124,42 @@ def settle(
         evaluations_taken=taken,
         version=__version__,
     )
-    job.statement = launches.with_total(job.statement if round else _with_launches(job, run, history, step))
-    if history and (chosen := history.spent.chosen_among):
-        if plan.steps < chosen:
-            raise CheckpointError(f"{history.folder} has claimed its whole plan of {chosen} steps. Plan no fewer.")
+    job.statement = launches.with_total(job.statement if round else launches.listed_in(job, run.path, history, step))
+    if history and history.spent.chosen_among:
         job.statement = job.statement.model_copy(update={"chosen_among": plan.steps})
     if not finished:
         launches.charge(job, run.path, dry=True)
     return Settled(config, job, inputs, tokens, start, history, digests, warnings, finished)
+
+
+def _check_same_run(
+    config: Config, inputs: Inputs, run: RunFolder, start: Checkpoint | None, history: resume.EarlierAttempts
+) -> None:
+    changes.check_settings(history.settings, config, history.folder, saved=bool(start), finished=False)
+    if start and history.folder == run.path:
+        _check_same_best(config, run)
+    if start and start.state.model != inputs.source.spec.to_json():
+        raise CheckpointError(f"{start.path} holds another model than model.name_or_path. {changes.NEW_RUN}")
+
+
+def _check_may_go_on(
+    config: Config, plan: PrivacyPlan, history: resume.EarlierAttempts, finished: bool, round: Round | None
+) -> None:
+    if finished:
+        changes.check_settings(history.settings, config, history.folder, saved=True, finished=True)
+    elif history.spent.search and not round:
+        raise CheckpointError(
+            f"{history.folder} belongs to a search, whose steps were fixed beforehand. To finish that, run `ppdp tune` "
+            "again. To train further, give it as model.name_or_path of a new run."
+        )
+    if plan.steps < (chosen := history.spent.chosen_among or 0):
+        raise CheckpointError(f"{history.folder} has claimed its whole plan of {chosen} steps. Plan no fewer.")
+
+
+def _evaluations_taken(config: Config, plan: PrivacyPlan, history: resume.EarlierAttempts | None, step: int) -> int:
+    rows = rows_until(history.folder / METRICS_FILE, step) if history else []
+    shown = sum("eval_loss" in row for row in rows)  # an earlier last step had one, due or not
+    return max(evaluations_until(config, plan.noise_block, step), shown)
 
 
 def _check_same_best(config: Config, run: RunFolder) -> None:
@@ -164,27 +177,6 @@ def _data_digest(store: TokenStore, config: Config) -> str:
     return (
         digest_of(store.digest.encode(), held.astype("<i8").tobytes()) if isinstance(held, np.ndarray) else store.digest
     )
-
-
-def _with_launches(job: Job, run: RunFolder, history: resume.EarlierAttempts | None, step: int) -> PrivacyStatement:
-    plan, attempted = (
-        job.plan,
-        max(launches.evaluations_attempted(history.folder), job.evaluations_taken) if history else 0,
-    )
-    before = launches.inherited(history, plan, attempted) if history else []
-    lost = charged_steps(history.attempts, step, plan.noise_block, job.same_streams) - step if history else 0
-    remaining = plan.holdout.evaluations - job.evaluations_taken if plan.holdout else 0
-    counts = launches.own_counts(before, launches.events_after(plan, plan.steps, lost), attempted + remaining)
-    goes_on = before[-1] if before and history and history.folder == run.path else None
-    own = launches.spends_of(
-        plan,
-        counts,
-        launch=job.launch_id,
-        run=goes_on.run if goes_on else job.launch_id,
-        name=Path(job.config.train.output_dir).expanduser().resolve().name,
-        split=before[-1].split if before else launches.split_of(job.config),
-    )
-    return job.statement.model_copy(update={"launches": [*before, *own]})
 
 
 def _with_revision(config: Config, history: resume.EarlierAttempts | None) -> Config:

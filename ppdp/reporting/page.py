@@ -86,6 +86,19 @@ def _everything(spent: PrivacyStatement, config: Config, run: Path) -> tuple[Tot
     return Total.of(spends, spent.delta), shared
 
 
+def _best_attack(spent: PrivacyStatement, total: Total) -> dict[str, object]:
+    spends = spent.spends_in_total("")
+    headline = max(spent.total_epsilon or 0, total.epsilon) if len(spends) > len(spent.spends("")) else spent.epsilon
+    # Without its launches, a statement's epsilon is all that is known for certain.
+    known, epsilon = spends if spent.launches else [], max(headline or 0, spent.epsilon_of_all_steps)
+    rates = hit_rates(known, epsilon, total.delta, FALSE_ALARMS)
+    return {
+        "epsilon": headline,
+        "hit_rate": rates[FALSE_ALARMS == 0.01][0],
+        "svg": charts.attack_chart(FALSE_ALARMS, rates),
+    }
+
+
 def _search(run: Path) -> Search | None:
     try:
         return load_model(run / TUNE_FILE, Search)
@@ -101,6 +114,24 @@ def _weights_digest(run: Path) -> tuple[int, str] | None:
     except CheckpointError:
         return None
     return checkpoint.state.step, checkpoint.fingerprint
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ppdp.reporting"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "bound": lambda value: round_up(value).replace("inf", "∞"),
+        "factor": _factor,
+        "figure": _figure,
+        "percent_up": lambda share: f"{math.ceil(1000 * share) / 10:g}%",
+        "percent": lambda share: f"{100 * share:.3g}%",
+    }
+    return environment.get_template("report.html.jinja")
 
 
 def render_report(
@@ -119,38 +150,15 @@ def render_report(
         )
     config, total, shared, attack = load_config(run.path / "config.yaml"), None, None, None
     if spent.guaranteed and spent.delta and 0 < spent.delta < 1:
-        (total, shared), whole = _everything(spent, config, run.path), spent.spends_in_total("")
-        headline = max(spent.total_epsilon or 0, total.epsilon) if len(whole) > len(spent.spends("")) else spent.epsilon
-        # Without its launches, a statement's epsilon is all that is known for certain.
-        rates = hit_rates(
-            whole if spent.launches else [], max(headline or 0, spent.epsilon_of_all_steps), spent.delta, FALSE_ALARMS
-        )
-        attack = {
-            "epsilon": headline,
-            "hit_rate": rates[FALSE_ALARMS == 0.01][0],
-            "svg": charts.attack_chart(FALSE_ALARMS, rates),
-        }
+        total, shared = _everything(spent, config, run.path)
+        attack = _best_attack(spent, total)
     search = _search(run.path) if spent.search else None
     verification = _evidence(verify_file, run.path, Verification, "verify")
     audit = _evidence(audit_file, run.path, Audit, "audit")
     rows = read_metrics(run.path / "metrics.jsonl")
     if not spent.guaranteed:
         rows = [row | {"epsilon": None} for row in rows]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("ppdp.reporting"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "bound": lambda value: round_up(value).replace("inf", "∞"),
-        "factor": _factor,
-        "figure": _figure,
-        "percent_up": lambda share: f"{math.ceil(1000 * share) / 10:g}%",
-        "percent": lambda share: f"{100 * share:.3g}%",
-    }
-    return environment.get_template("report.html.jinja").render(
+    return _template().render(
         name=title or run.path.resolve().name,
         description=description,
         date=datetime.date.today().isoformat(),
@@ -178,9 +186,7 @@ def write_report(
     title: str | None = None,
     description: str | None = None,
 ) -> Path:
-    target, page = (
-        Path(run).expanduser() / "report.html",
-        render_report(run, verify_file, audit_file, title, description),
-    )
+    target = Path(run).expanduser() / "report.html"
+    page = render_report(run, verify_file, audit_file, title, description)
     write_atomically(target, page.encode(errors="replace"))
     return target

@@ -11,7 +11,7 @@ from ppdp.privacy.budget_file import BudgetFile
 from ppdp.privacy.plan import PrivacyPlan
 from ppdp.privacy.spending import Spend, total_epsilon, union
 from ppdp.run.job import Job
-from ppdp.run.ledger import EVALUATIONS_FILE, Ledger
+from ppdp.run.ledger import EVALUATIONS_FILE, Ledger, charged_steps
 from ppdp.run.resume import EarlierAttempts
 from ppdp.run.statement import PrivacyStatement
 
@@ -75,6 +75,25 @@ def own_counts(before: list[Spend], events: int, evaluations: int) -> dict[str, 
     return {
         side: max(total - sum(one.count for one in before if one.side == side), 0) for side, total in totals.items()
     }
+
+
+def listed_in(job: Job, run: Path, history: EarlierAttempts | None, step: int) -> PrivacyStatement:
+    """The job's statement, with the launches before it and all that it plans after `step`."""
+    plan, before, attempted, lost = job.plan, [], 0, 0
+    if history:
+        attempted = max(evaluations_attempted(history.folder), job.evaluations_taken)
+        before = inherited(history, plan, attempted)
+        lost = charged_steps(history.attempts, step, plan.noise_block, job.same_streams) - step
+    remaining = plan.holdout.evaluations - job.evaluations_taken if plan.holdout else 0
+    own = spends_of(
+        plan,
+        own_counts(before, events_after(plan, plan.steps, lost), attempted + remaining),
+        launch=job.launch_id,
+        run=before[-1].run if before and history and history.folder == run else job.launch_id,
+        name=Path(job.config.train.output_dir).expanduser().resolve().name,
+        split=before[-1].split if before else split_of(job.config),
+    )
+    return job.statement.model_copy(update={"launches": [*before, *own]})
 
 
 def with_total(statement: PrivacyStatement) -> PrivacyStatement:
