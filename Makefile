@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 BIN = .venv/bin
+COMPILE = $(BIN)/python -W ignore -m compileall -qq -j 0
 LOCK = requirements-dev.lock
 DEMO := out/demo-$(shell date +%Y%m%d-%H%M%S)
 
@@ -21,7 +22,9 @@ lint: .venv/has-dev
 quick: lint
 	$(PYTEST) -m "not (processes or hub or slow)"
 
+# Hundreds of ranks import ppdp, and under PYTHONDONTWRITEBYTECODE each would compile it.
 test: lint .venv/paddleformers
+	$(COMPILE) ppdp
 	$(PYTEST)
 
 # Resolves pyproject.toml afresh. A local tag such as +cpu is dropped, so that either build of a version will do.
@@ -47,7 +50,8 @@ $(BIN)/python:
 	touch $@
 
 .venv/has-dev: pyproject.toml $(LOCK) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint $(LOCK) -e ".[cpu,dev]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint $(LOCK) -e ".[cpu,dev]"
+	$(COMPILE) .venv/lib || true  # as pip does, pass over the files that packages ship for other Pythons
 	touch $@ .venv/has-cpu
 
 # PaddleFormers needs other versions of these than PaddleNLP does. Its test puts them first on the path.
