@@ -56,7 +56,7 @@ def _write(settled: Settled, run: RunFolder) -> None:
         run.write_json(DECODER_FILE, {"steps": plan.steps, "decoder": block_decoder(plan.noise_block, plan.steps)})
     if settled.history:
         if plan.holdout:
-            attempted = max(launches.evaluations_attempted(settled.history.folder), job.evaluations_taken)
+            attempted = launches.evaluations_attempted(settled.history.folder, job.evaluations_taken)
             ledger = Ledger(run.path / EVALUATIONS_FILE)
             ledger.charge_up_to(max(attempted, ledger.steps_taken))
         resume.take_over(settled.history, start, run)

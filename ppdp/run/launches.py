@@ -52,11 +52,11 @@ def events_after(plan: PrivacyPlan, step: int, lost_steps: int) -> int:
     return plan.mechanism.terms(max(step + lost_steps - plan.restarted_blocks * plan.noise_block, step))[2]
 
 
-def evaluations_attempted(folder: Path) -> int:
-    """privacy.json can stand in for a ledger that was not copied with the run."""
+def evaluations_attempted(folder: Path, taken: int) -> int:
+    """At least those `taken`. privacy.json can stand in for a ledger that was not copied with the run."""
     if (folder / EVALUATIONS_FILE).exists() or (spent := PrivacyStatement.read(folder)) is None or spent.search:
-        return Ledger(folder / EVALUATIONS_FILE).steps_taken
-    return sum(spend.count for spend in spent.launches if spend.side == "holdout")
+        return max(Ledger(folder / EVALUATIONS_FILE).steps_taken, taken)
+    return max(sum(spend.count for spend in spent.launches if spend.side == "holdout"), taken)
 
 
 def inherited(history: EarlierAttempts, plan: PrivacyPlan, evaluations: int) -> list[Spend]:
@@ -81,7 +81,7 @@ def listed_in(job: Job, run: Path, history: EarlierAttempts | None, step: int) -
     """The job's statement, with the launches before it and all that it plans after `step`."""
     plan, before, attempted, lost = job.plan, [], 0, 0
     if history:
-        attempted = max(evaluations_attempted(history.folder), job.evaluations_taken)
+        attempted = evaluations_attempted(history.folder, job.evaluations_taken)
         before = inherited(history, plan, attempted)
         lost = charged_steps(history.attempts, step, plan.noise_block, job.same_streams) - step
     remaining = plan.holdout.evaluations - job.evaluations_taken if plan.holdout else 0

@@ -43,15 +43,14 @@ class Tuner:
             return self._halve()
 
     def _halve(self) -> bool:
-        trials, sign = (
-            self.search.trials,
-            recipe_kind(self._terms.config).gains[self.search.metric.removeprefix("eval_")],
-        )
+        trials = self.search.trials
+        sign = recipe_kind(self._terms.config).gains[self.search.metric.removeprefix("eval_")]
         alive = list(range(len(trials)))
         for rung in self._terms.rungs:
             alive = sorted(alive[: rung.trials])
-            if not all(rung.step in trials[number].scores or self._advance(number, rung.step) for number in alive):
-                return False
+            for number in alive:
+                if rung.step not in trials[number].scores and not self._advance(number, rung.step):
+                    return False
             scores = {number: sign * trials[number].scores[rung.step] for number in alive}
             alive = sorted((number for number in alive if math.isfinite(scores[number])), key=lambda one: -scores[one])
             if not alive:
@@ -92,7 +91,7 @@ class Tuner:
             "train.best_metric": None,
             "train.patience": None,
         }
-        if folder != terms.folder(number):
+        if step == terms.winner_steps:
             fixed["train.resume_from"] = terms.folder(number)
             if not step_folders(folder):
                 shutil.copyfile(terms.folder(number) / METRICS_FILE, folder / METRICS_FILE)

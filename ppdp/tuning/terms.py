@@ -1,4 +1,4 @@
-"""All that a search fixes before its first step, and all that can refuse it. Nothing here writes."""
+"""All that a search fixes before its first step, and all that can refuse it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +22,6 @@ from ppdp.run.statement import PrivacyStatement, SearchStatement
 from ppdp.run.tokens import tokens_to_plan
 from ppdp.tuning.halving import Rung, rungs_for, total_steps, trials_of
 from ppdp.tuning.record import TUNE_FILE, Search, Trial
-
-_ELSEWHERE = "Restore {} to go on, or choose a new train.output_dir."
 
 
 @dataclass(frozen=True)
@@ -85,11 +83,13 @@ def search_so_far(run: RunFolder, asked: Search) -> Search | None:
         raise CheckpointError(f"Cannot read {path}: {error}. Restore it from a copy.") from None
     if found.question != asked.question:
         raise CheckpointError(
-            f"{run.path} holds a search with other settings or values to try. {_ELSEWHERE.format('them')}"
+            f"{run.path} holds a search with other settings or values to try. Restore them to go on, or "
+            "choose a new train.output_dir."
         )
     if found.sampling != asked.sampling:
         raise CheckpointError(
-            f"The training data has changed since the search in {run.path} began. {_ELSEWHERE.format('it')}"
+            f"The training data has changed since the search in {run.path} began. Restore it to go on, or "
+            "choose a new train.output_dir."
         )
     return found
 

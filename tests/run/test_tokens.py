@@ -13,7 +13,7 @@ from ppdp.recipes.units import UnitReader
 from ppdp.run import tokens
 from ppdp.run.statement import PrivacyStatement
 from tests.data.helpers import build
-from tests.runs import KEYED, difference, privacy, train
+from tests.runs import KEYED, difference, guarantee, train
 
 pytestmark = pytest.mark.usefixtures("workspace")
 STORED = Path("run/private/tokens/train/tokens.bin")
@@ -117,4 +117,4 @@ def test_a_later_start_accounts_again_only_for_another_plan(change, accounts):
     with mock.patch.object(PrivacyStatement, "planned", wraps=PrivacyStatement.planned) as planned:
         assert train(change) == 0
     assert train(change, "train.output_dir=unbroken") == 0
-    assert planned.called == accounts and privacy() | {"launches": []} == privacy("unbroken") | {"launches": []}
+    assert planned.called == accounts and guarantee() == guarantee("unbroken")
